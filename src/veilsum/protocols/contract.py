@@ -24,6 +24,10 @@ Position: TypeAlias = tuple[Count, Count]
 """A round and an attempt within it. Positions only increase."""
 
 
+def is_survey(position: Position) -> bool:
+    return position[1] % 2 == 0
+
+
 class Order(Record, frozen=True):
     """The server's call for one sum."""
 
@@ -41,7 +45,7 @@ class Order(Record, frozen=True):
 
     @property
     def is_survey(self) -> bool:
-        return self.attempt % 2 == 0
+        return is_survey(self.position)
 
 
 class Ordered(Message, frozen=True):
@@ -116,6 +120,9 @@ class SecureSum(Protocol):
     def prepare(self, courier: Courier, seat: Seat, round: int, cohort: Sequence[str]) -> list[str]:
         """Do what must come before the uploads, and return those of the cohort who did."""
         return list(cohort)
+
+    def wind_down(self) -> None:
+        """The coming round is the last, so it need prepare nothing for another."""
 
     def run(
         self,

@@ -85,6 +85,10 @@ class Server(Stateful[ServerState]):
             else:
                 return round.close(job, None)
 
+    def wind_down(self) -> None:
+        """Say that the coming round is the last, so that it prepares no keys for another."""
+        self._station.secure_sum.wind_down()
+
     def train(self, reference: Reference | None = None) -> Iterator[RoundSummary]:
         """Run what the members' `Trainer`s have next, round by round, until they are done.
 

@@ -36,4 +36,6 @@ def _everyone(updates: Sequence[Any], policy: Settings) -> Simulation:
         raise PolicyError("members is not a policy keyword: there is one for each update")
     if policy.get("keep_best") is not None or policy.get("cohort") not in (None, len(updates)):
         raise PolicyError("keep_best and cohort leave members out: use Simulation for them")
-    return Simulation(len(updates), **policy)
+    simulation = Simulation(len(updates), **policy)
+    simulation.server.wind_down()
+    return simulation

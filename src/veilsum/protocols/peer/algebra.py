@@ -4,8 +4,9 @@ Member i, with self-mask seed b_i, pairwise secrets s_ij and shared secret S, up
 
     x_i + PRG(b_i) + sum of PRG(s_ij) over j > i - sum of PRG(s_ij) over j < i + F_S(i) - F_S(i+1)
 
-with every stream bound to the view, and the last two terms only under the seal. Without a cipher
-x is the lane and the bulk; with one it is the lane alone, which then carries the cipher's key.
+where j runs over its neighbours in `graph`. Every stream is bound to the view, and the last two
+terms are there only under the seal. Without a cipher x is the lane and the bulk; with one it is
+the lane alone, which then carries the cipher's key.
 """
 
 from collections.abc import Sequence

@@ -3,11 +3,15 @@
 They bind only the fingerprint (which covers the run), the cohort and a counter, so they can ride
 on the previous sum. The pair keys agreed here seal the shares, and later make the MACs that stand
 in for signatures: only the addressee checks each one, so it need convince nobody else.
+
+A survey and the sum after it are over the same update, so they share one handshake. The second key
+set has its own mask key and seed, but its pair keys are hashed from the survey's.
 """
 
 import hmac
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -44,6 +48,13 @@ class KeySet(Record, frozen=True):
         return (self.fingerprint, self.counter) == (seat.federation.fingerprint, counter)
 
 
+class SurveyKeys(NamedTuple):
+    """What the key set that rides on a survey inherits from it."""
+
+    pair_keys: Mapping[str, bytes]
+    endorsements: bytes
+
+
 def draw(seat: Seat, counter: Counter) -> KeySet:
     seed, mask_secret, seal_secret = shamir.draw_secret(), shamir.draw_secret(), fresh_key()
     public = mask_key_of(mask_secret).public, ExchangeKey(seal_secret).public, commit_to_seed(seed)
@@ -61,6 +72,11 @@ def check_advert(fingerprint: bytes, counter: Counter, party: Party, advert: Adv
         raise Forged(f"the keys shown for {party.name} are not signed by it") from None
 
 
+def endorse(pair_keys: Sequence[bytes], name: str, counter: Counter, advert: Advert) -> bytes:
+    """A MAC for each peer, which spares it the check of the advert's signature."""
+    return macs_to(pair_keys, "key set", name, digest("advert", counter, advert))
+
+
 def check_names(names: Sequence[str], among: Mapping[str, object], what: str) -> None:
     if any(first >= second for first, second in pairwise(names)):
         raise UnsafeRequest(f"{what} names a member twice, or is out of order")
@@ -69,17 +85,22 @@ def check_names(names: Sequence[str], among: Mapping[str, object], what: str) ->
             raise UnsafeRequest(f"{what} names {name!r}, who has no place in it")
 
 
-def deal(seat: Seat, keys: KeySet | None, request: Deal) -> tuple[KeySet, Shares]:
+def deal(
+    seat: Seat, keys: KeySet | None, request: Deal, survey: SurveyKeys | None = None
+) -> tuple[KeySet, Shares]:
     if keys is None or not keys.is_for(seat, request.counter) or keys.cohort:
         raise OutOfTurn("this key set was not advertised, or is shared out already")
     _check_cohort(seat, keys, request)
+    if survey is not None and request.cohort != tuple(survey.pair_keys):
+        raise UnsafeRequest("the key set that rides on a survey must be for the survey's members")
+    _check_adverts(seat, keys, request, survey)
     cohort, place = request.cohort, request.cohort.index(seat.identity.name)
     fingerprint = seat.federation.fingerprint
     cohort_digest = digest("cohort", fingerprint, keys.counter, cohort, request.adverts)
-    own = ExchangeKey(keys.seal_secret)
+    agreed = _agree(keys, request.adverts, place) if survey is None else survey.pair_keys.values()
     pair_keys = [
-        derive(own.agree(advert.seal_key), "pair", cohort_digest, min(place, i), max(place, i))
-        for i, advert in enumerate(request.adverts)
+        derive(secret, "pair", cohort_digest, min(place, i), max(place, i))
+        for i, secret in enumerate(agreed)
     ]
     threshold = seat.federation.policy.threshold
     rows = shamir.split(keys.seed + keys.mask_secret, threshold, len(cohort))
@@ -99,6 +120,11 @@ def deal(seat: Seat, keys: KeySet | None, request: Deal) -> tuple[KeySet, Shares
     return dealt, Shares(b"".join(boxes), b"".join(digests))
 
 
+def _agree(keys: KeySet, adverts: Sequence[Advert], place: int) -> list[bytes]:
+    own = ExchangeKey(keys.seal_secret)
+    return [fresh_key() if i == place else own.agree(a.seal_key) for i, a in enumerate(adverts)]
+
+
 def _check_cohort(seat: Seat, keys: KeySet, request: Deal) -> None:
     policy, cohort = seat.federation.policy, request.cohort
     if len(request.adverts) != len(cohort):
@@ -110,9 +136,19 @@ def _check_cohort(seat: Seat, keys: KeySet, request: Deal) -> None:
             f"a cohort of {len(cohort)} is not safe: the policy allows "
             f"{policy.fewest_present} to {policy.capacity}"
         )
-    shown = dict(zip(cohort, request.adverts, strict=True))
+
+
+def _check_adverts(seat: Seat, keys: KeySet, request: Deal, survey: SurveyKeys | None) -> None:
+    shown = dict(zip(request.cohort, request.adverts, strict=True))
     if shown.pop(seat.identity.name, None) != keys.advert:
         raise Forged("the cohort does not hold this member's own keys")
+    if survey is not None:
+        # A false endorsement leaves it to the signature, so no member can stop the others by one.
+        macs = split_rows(survey.endorsements, len(request.cohort), MAC_BYTES, "the endorsements")
+        for (name, key), mac in zip(survey.pair_keys.items(), macs, strict=True):
+            advert = shown.get(name)
+            if advert and hmac.compare_digest(mac, endorse([key], name, keys.counter, advert)):
+                del shown[name]
     for name, advert in shown.items():
         check_advert(seat.federation.fingerprint, keys.counter, seat.members[name], advert)
 

@@ -11,8 +11,8 @@ from veilsum.crypto.streams import Stream, fresh_key
 from veilsum.encoding.shape import CipherName, Shape, Summand
 from veilsum.errors import OutOfTurn, SumRejected, UnsafeRequest, ViewMismatch
 from veilsum.proofs.tag import Tagger
-from veilsum.protocols.contract import Names, Opened, Position, Seat, Stake
-from veilsum.protocols.peer import keysets
+from veilsum.protocols.contract import Names, Opened, Position, Seat, Stake, is_survey
+from veilsum.protocols.peer import graph, keysets
 from veilsum.protocols.peer.algebra import (
     Frame,
     Masks,
@@ -75,8 +75,10 @@ def advertise(state: PeerState, seat: Seat, request: Advertise) -> tuple[PeerSta
     return replace(state, counter=request.counter, prepared=keys), keys.advert
 
 
-def share(state: PeerState, seat: Seat, request: Deal) -> tuple[PeerState, Shares]:
-    keys, shares = keysets.deal(seat, state.prepared, request)
+def share(
+    state: PeerState, seat: Seat, request: Deal, survey: keysets.SurveyKeys | None = None
+) -> tuple[PeerState, Shares]:
+    keys, shares = keysets.deal(seat, state.prepared, request, survey)
     return replace(state, prepared=keys), shares
 
 
@@ -111,11 +113,11 @@ def upload(state: PeerState, seat: Seat, request: Upload, stake: Stake) -> tuple
     if stake.summand is None:
         return state, Masked(view)
 
-    own = place_of[seat.identity.name]
-    peers = [(i, keys.mask_keys[32 * i : 32 * i + 32]) for i in places if i != own]
-    masks = pairwise_masks(mask_key_of(keys.mask_secret), own, peers, view)
-    masks.plus.append(self_mask(keys.seed, view))
     index = names.index(seat.identity.name)
+    near = (places[other] for other in graph.neighbours(index, len(names), policy))
+    peers = [(place, keys.mask_keys[32 * place : 32 * place + 32]) for place in near]
+    masks = pairwise_masks(mask_key_of(keys.mask_secret), places[index], peers, view)
+    masks.plus.append(self_mask(keys.seed, view))
     if policy.sealed:
         masks += seal_pads(seat.secret, view, [index])
     lane, bulk = _hide(stake.summand, shape, frame, masks, Tagger(seat.secret, view), view, index)
@@ -167,7 +169,12 @@ def sign(state: PeerState, seat: Seat, request: Sign) -> tuple[PeerState, Signed
     claim = digest("list", joined.view, names)
     signatures = keysets.macs_to([*pair_keys.values()], "list", seat.identity.name, claim)
     state, advert = advertise(state, seat, request.next_keys)
-    return replace(state, joined=replace(joined, signed=names)), Signed(signatures, advert)
+    endorsements = b""
+    if is_survey(joined.position):
+        counter, name = request.next_keys.counter, seat.identity.name
+        endorsements = keysets.endorse([*pair_keys.values()], name, counter, advert)
+    signed = Signed(signatures, advert, endorsements)
+    return replace(state, joined=replace(joined, signed=names)), signed
 
 
 def _check_list(joined: Joined, seat: Seat, names: tuple[str, ...]) -> None:
@@ -203,7 +210,10 @@ def reveal(state: PeerState, seat: Seat, request: Reveal) -> tuple[PeerState, Re
     )
     next_shares = None
     if request.next_keys is not None:
-        state, next_shares = share(state, seat, request.next_keys)
+        # Only within a round: each round's own handshake shuts out one who stole an older state.
+        survey = keysets.SurveyKeys(pair_keys, request.endorsements)
+        inherited = survey if is_survey(joined.position) else None
+        state, next_shares = share(state, seat, request.next_keys, inherited)
     spent = replace(joined, pair_keys=b"", boxes=b"")
     return replace(state, joined=spent), Revealed(shares, next_shares)
 

@@ -82,6 +82,8 @@ class Signed(Message, frozen=True):
     signatures: bytes
     """A MAC of the list, for each member masked with."""
     next_keys: Advert
+    endorsements: bytes = b""
+    """After a survey: a MAC of the next keys, for each member masked with."""
 
 
 class Reveal(Message, frozen=True):
@@ -89,6 +91,8 @@ class Reveal(Message, frozen=True):
     signers: Names
     signatures: bytes
     next_keys: Deal | None
+    endorsements: bytes = b""
+    """After a survey: each member's MAC of its next keys."""
 
 
 class Revealed(Message, frozen=True):

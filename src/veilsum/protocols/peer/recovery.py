@@ -9,6 +9,7 @@ from veilsum.arrays import Array, Elements
 from veilsum.crypto import shamir
 from veilsum.errors import RoundFailed
 from veilsum.federation.policy import Policy
+from veilsum.protocols.peer import graph
 from veilsum.protocols.peer.algebra import (
     Masks,
     commit_to_seed,
@@ -87,12 +88,17 @@ def strip_masks(
     view: bytes,
     lane: Elements,
     ring: Array,
+    policy: Policy,
 ) -> Elements:
     """Take off the contributors' self-masks, and their masks against those who did not upload."""
-    places = prepared.places()
-    peers = [(places[name], prepared.adverts[name].mask_key) for name in contributors]
+    places, names = prepared.places(), list(prepared.shares)
+    public = {name: (places[name], prepared.adverts[name].mask_key) for name in contributors}
     masks = Masks([], [self_mask(secrets[name], view) for name in contributors])
-    for name in secrets.keys() - contributors:
+    for index, name in enumerate(names):
+        if name in public:
+            continue
+        near = (names[other] for other in graph.neighbours(index, len(names), policy))
+        peers = [public[other] for other in near if other in public]
         # What the absent member would have added cancels what the others did.
         masks += pairwise_masks(mask_key_of(secrets[name]), places[name], peers, view)
         if len(masks.plus) + len(masks.minus) > 2_000:

@@ -23,6 +23,10 @@ class PeerSum:
     def __init__(self) -> None:
         self._prepared: Prepared | None = None
         self._serial = 0
+        self._last_round = False
+
+    def wind_down(self) -> None:
+        self._last_round = True
 
     def prepare(self, courier: Courier, seat: Seat, round: int, cohort: Sequence[str]) -> list[str]:
         """Those of the cohort who hold key sets for the next sum."""
@@ -78,13 +82,17 @@ class PeerSum:
         # Step 5: shares of seeds or of mask keys, never both. The next sum's step 2 rides along.
         signers = tuple(sorted(signed))
         # After a dropout the next cohort will likely differ, and the shares would be wasted.
-        steady = signers if signers == peers else ()
+        more_sums = order.is_survey or not self._last_round
+        steady = signers if signers == peers and more_sums else ()
         deal = self._deal(courier, seat, advertise, ((n, signed[n].next_keys) for n in steady))
-        riders = set(deal.cohort) if deal.cohort == peers else set()
+        rider = deal if deal.cohort == peers else None
         signatures = {name: reply.signatures for name, reply in signed.items()}
         signatures = _readdress(signatures, peers, signers, wire.MAC_BYTES)
+        endorsements = _endorsements(signed, peers) if rider and order.is_survey else {}
         reveals = {
-            name: wire.Reveal(position, signers, signatures[name], deal if name in riders else None)
+            name: wire.Reveal(
+                position, signers, signatures[name], rider, endorsements.get(name, b"")
+            )
             for name in signers
         }
         revealed = {
@@ -92,14 +100,14 @@ class PeerSum:
             for name, reply in courier.ask("release", reveals, wire.Revealed)
             if _fits(courier, name, reply.shares, len(peers) * SECRET_BYTES)
         }
-        dealt = ((n, r.next_keys) for n, r in revealed.items() if r.next_keys and n in riders)
+        dealt = ((n, r.next_keys) for n, r in revealed.items() if r.next_keys and rider)
         self._prepared = _gather_shares(courier, deal, dealt)
         courier.require(len(revealed), policy.threshold, "released shares")
 
         shares = {name: reply.shares for name, reply in revealed.items()}
         secrets = rebuild_secrets(courier, prepared, contributors, shares, policy)
         total.lane = strip_masks(
-            prepared, contributors, secrets, total.view, total.lane, total.ring
+            prepared, contributors, secrets, total.view, total.lane, total.ring, policy
         )
         return _summed(order, frame, total, contributors, tuple(audience), policy.sealed)
 
@@ -176,6 +184,13 @@ def _readdress(
     matrix = np.frombuffer(joined, f"V{width}").reshape(len(tables), len(rows))
     row_of = {name: row for row, name in enumerate(rows)}
     return {name: matrix[:, row_of[name]].tobytes() for name in addressees}
+
+
+def _endorsements(signed: Mapping[str, wire.Signed], peers: Sequence[str]) -> dict[str, bytes]:
+    """A table of the wrong size is cut or filled out, and then fails like any false one."""
+    size = len(peers) * wire.MAC_BYTES
+    tables = {name: reply.endorsements[:size].ljust(size) for name, reply in signed.items()}
+    return _readdress(tables, peers, peers, wire.MAC_BYTES)
 
 
 def _summed(
