@@ -40,6 +40,19 @@ def test_sketch_keeps_length(vector):
     assert length(sketched) == pytest.approx(np.linalg.norm(vector), rel=0.12)
 
 
+@pytest.mark.parametrize(
+    "places",
+    [np.arange(100_000), np.arange(64) << 15, np.arange(4096) << 9],
+    ids=["all", "one in each chunk", "one in each 512"],
+)
+def test_sketch_is_unbiased_and_moves_a_square_by_six_per_cent(places):
+    vector = np.zeros(places[-1] + 1, np.float32)
+    vector[places] = 1
+    ratios = [length(sketch(SEED, r, [vector], None)) ** 2 / len(places) for r in range(100)]
+    assert np.mean(ratios) == pytest.approx(1, abs=0.02)
+    assert np.std(ratios) < 0.075
+
+
 def test_small_model_is_not_projected():
     tensors = [np.array([3.0, -1.0]), np.array([]), np.array([0.5])]
     sketched = sketch(SEED, 1, tensors, [np.ones(2), np.array([]), np.zeros(1)])
@@ -121,10 +134,30 @@ def test_member_learns_the_inner_product(own, reference):
     assert secure_product(own, reference) == np.dot(own, reference)
 
 
-@pytest.mark.parametrize("offset", [0, 3072, 3073, 2 * product.MAX_PRODUCT])
-def test_logarithm_has_no_gap_at_a_stride_or_an_end(offset):
-    value = offset - product.MAX_PRODUCT
-    assert secure_product((1,), (value,)) == value
+def extreme_sketches(size):
+    """For each digit's edge, as many values at it as a sketch can hold."""
+    low = product._digit_plan(size)[0]
+    for value in (0, 1, low - 1, low, low + 1, 3 * low, MAX_NORM):
+        count = min(size, MAX_NORM**2 // max(1, value**2))
+        for sign in (1, -1):
+            yield (0,) * (size - count) + (sign * value,) * count
+
+
+@pytest.mark.parametrize("size", [1, 100, 300, 512])
+def test_sketches_with_the_most_and_the_largest_digits(size):
+    logarithms = [curve.random_scalar() for _ in range(size)]
+    points = list(map(curve.times_base, logarithms))
+    for values in extreme_sketches(size):
+        expected = sum(value * x for value, x in zip(values, logarithms, strict=True))
+        assert product._combine(values, points) == curve.times_base(expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_logarithm_has_no_gap_at_a_stride_and_stops_at_the_end(sign):
+    reach = 1 << product.TABLE_BITS - 1
+    for value in (reach - 1, reach, reach + 1, 2 * reach, product.MAX_PRODUCT):
+        assert secure_product((sign,), (value,)) == sign * value
+    assert secure_product((sign,), (product.MAX_PRODUCT + 1,)) is None
 
 
 def test_random_half_is_blinded():
@@ -153,15 +186,17 @@ def test_bad_point_is_refused_whatever_it_is_multiplied_by(value):
         product.multiply((value,), replace(encrypted, ciphertexts=((OFF_CURVE, OFF_CURVE),)))
 
 
-def test_curve_work_does_not_depend_on_the_values(monkeypatch):
+@pytest.mark.parametrize("size", [2, 512])
+def test_curve_work_does_not_depend_on_the_values(monkeypatch, size):
+    secure_product((), ())  # which builds the table
     calls = []
     for name in ("add", "subtract"):
         real = getattr(curve, name)
         monkeypatch.setattr(curve, name, lambda *p, real=real: calls.append(1) or real(*p))
     counts = set()
-    for own in ((0, 0), (2048, -77), (-2048, 1)):
+    for own in extreme_sketches(size):
         calls.clear()
-        secure_product(own, (2048, 3))
+        secure_product(own, (3,) * (size - 1) + (2000,))
         counts.add(len(calls))
     assert len(counts) == 1
 
@@ -173,8 +208,8 @@ def hashes(prefix_set):
 def test_sets_meet_in_one_hash_exactly_when_the_first_is_larger():
     edges = [0, 1, 2, 3, 2**32, 2**63 - 1, 2**63, 2**63 + 1, FARTHEST - 1, FARTHEST]
     for a, b in itertools.product(edges, repeat=2):
-        first = comparison.prefix_set(SEED, a, first=True)
-        second = comparison.prefix_set(SEED, b, first=False)
+        first = comparison.Prefixes(a).hashed(SEED, first=True)
+        second = comparison.Prefixes(b).hashed(SEED, first=False)
         assert comparison.meet(first, second) == (a > b)
         assert len(set(hashes(first)) & set(hashes(second))) == (a > b)
 
@@ -182,7 +217,7 @@ def test_sets_meet_in_one_hash_exactly_when_the_first_is_larger():
 @pytest.mark.parametrize("value", [0, 12345, FARTHEST])
 @pytest.mark.parametrize("first", [True, False])
 def test_set_shows_neither_the_count_nor_the_places_of_bits(value, first):
-    members = hashes(comparison.prefix_set(SEED, value, first=first))
+    members = hashes(comparison.Prefixes(value).hashed(SEED, first=first))
     assert members == sorted(set(members))
     assert len(members) == 64
-    assert not set(members) & set(hashes(comparison.prefix_set(b"1" * 32, value, first=first)))
+    assert not set(members) & set(hashes(comparison.Prefixes(value).hashed(b"1" * 32, first=first)))

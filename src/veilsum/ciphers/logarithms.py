@@ -21,6 +21,7 @@ _KIND, _VERSION = "logarithms", 1
 _LARGEST_REACH = 1 << 19
 _SIGN = np.uint64(1 << 63)
 _POINTS_PER_THREAD = 64
+_ADDITIONS_PER_THREAD = 1 << 14
 
 
 def as_points(data: Buffer) -> Array:
@@ -42,13 +43,17 @@ def map_points(work: Callable[..., bytes], *columns: Array) -> Array:
     return out
 
 
-def _count_up(multiples: Sequence[int]) -> bytearray:
-    base, point = curve.times_base(1), curve.times_base(multiples[0])
-    points = bytearray()
-    for _ in multiples:
-        points += point
-        point = curve.add(point, base)
+def _walk(start: bytes, step: int, count: int) -> bytearray:
+    """`count` points from `start` on, each `step*G` past the last."""
+    stride, points = curve.times_base(step), bytearray(start)
+    for _ in range(count - 1):
+        start = curve.add(start, stride)
+        points += start
     return points
+
+
+def _count_up(multiples: Sequence[int]) -> bytearray:
+    return _walk(curve.times_base(multiples[0]), 1, len(multiples))
 
 
 def _load_or_build(reach: int) -> bytes:
@@ -57,7 +62,7 @@ def _load_or_build(reach: int) -> bytes:
         body = read_record(path, _KIND, _VERSION)
         if len(body) == (reach + 1) * curve.POINT_BYTES:
             return body
-    body = b"".join(cores.spread(_count_up, range(reach + 1), least=_POINTS_PER_THREAD))
+    body = b"".join(cores.spread(_count_up, range(reach + 1), least=_ADDITIONS_PER_THREAD))
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_record(path, _KIND, _VERSION, body)
@@ -89,14 +94,18 @@ class Table:
         difference[negative, 3] = 0
         return ~difference.any(axis=1), np.where(negative, -magnitudes, magnitudes)
 
+    def _centres(self, largest: int) -> range:
+        """The giant steps: each x up to `largest` in magnitude is within reach of one."""
+        stride = 2 * self._reach
+        last = (largest + self._reach - 1) // stride * stride
+        return range(-last, last + 1, stride)
+
     def logarithms(self, points: Array, bits: int) -> Words | None:
         """The x of each x*G, or None unless all of them fit `bits` signed bits."""
         limit = 1 << bits - 1
         values = np.full(len(points), limit, np.int32)
         pending = np.arange(len(points))
-        stride = 2 * self._reach
-        steps = (limit + self._reach - 1) // stride
-        for centre in sorted(range(-steps * stride, steps * stride + 1, stride), key=abs):
+        for centre in sorted(self._centres(limit), key=abs):
             moved = points[pending]
             if centre:
                 moved = map_points(functools.partial(curve.add, curve.times_base(-centre)), moved)
@@ -104,6 +113,14 @@ class Table:
             values[pending[found]] = centre + near[found]
             pending = pending[~found]
         return values if ((-limit <= values) & (values < limit)).all() else None
+
+    def secret_logarithm(self, point: bytes, largest: int) -> int | None:
+        """The x of x*G, or None if `|x| > largest`. It takes every giant step, whatever x is."""
+        centres = self._centres(largest)
+        first = curve.add(point, curve.times_base(-centres.start))
+        found, near = self._look_up(as_points(_walk(first, -centres.step, len(centres))))
+        values = (near + centres)[found].tolist()
+        return values[0] if values and abs(values[0]) <= largest else None
 
 
 _table = functools.cache(Table)

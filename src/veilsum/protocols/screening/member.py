@@ -102,11 +102,11 @@ def _compare(
         key.check(seat, peer, entry.view)
     own_score = _settle_score(entry, request.opening)
 
-    exchange, sets = ExchangeKey(entry.secret), {}
+    exchange, prefixes, sets = ExchangeKey(entry.secret), comparison.Prefixes(own_score), {}
     for peer, key in request.peers.items():
         pair = sorted([(name, exchange.public), (peer, key.public)])
         pair_key = derive(exchange.agree(key.public), "comparison pair", entry.view, pair)
-        sets[peer] = comparison.prefix_set(pair_key, own_score, first=name < peer)
+        sets[peer] = prefixes.hashed(pair_key, first=name < peer)
     entry = replace(entry, score=own_score, compared=(*entry.compared, *request.peers))
     return replace(state, entry=entry), Compared(sets)
 

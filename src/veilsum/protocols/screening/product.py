@@ -12,12 +12,13 @@ server hid in a ciphertext, which would carry bits of `m` back in `A`. A member 
 of curve operations whatever its values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+from veilsum.ciphers.logarithms import table_for
 from veilsum.crypto import curve
 from veilsum.errors import Forged
 from veilsum.protocols.screening.sketch import BUCKETS, MAX_EXPONENT, MAX_NORM, Sketch
@@ -25,10 +26,10 @@ from veilsum.wire.codec import Digest, Record
 
 Point: TypeAlias = Digest
 MAX_PRODUCT = MAX_NORM**2
+TABLE_BITS = 15
+"""Each bit more would halve the giant steps, and double the wait on a machine's first use."""
 _COFACTOR_BITS = 3
-_DIGIT_BITS = 6
-_LARGEST_DIGIT = 1 << (_DIGIT_BITS - 1)
-_TABLE_REACH = 3072
+_Term: TypeAlias = tuple[int, bytes]
 
 
 class EncryptedSketch(Record, frozen=True):
@@ -71,13 +72,15 @@ class ReferenceKey:
 
 
 def multiply(values: Sequence[int], reference: EncryptedSketch) -> tuple[bytes, bytes]:
-    """A fresh encryption of the inner product: its random half `A`, and the half `B` to keep."""
+    """A fresh encryption of the inner product: its random half `A`, and the half `B` to keep.
+
+    `values` are a sketch's, so their Euclidean length is at most `MAX_NORM`.
+    """
     blind = curve.random_scalar()
     blinds = curve.times_base(blind), curve.times(blind, reference.key)
     sums = (_combine(values, [pair[half] for pair in reference.ciphertexts]) for half in (0, 1))
     random_half, kept_half = (
-        curve.add(_double(total, _COFACTOR_BITS), mask)
-        for total, mask in zip(sums, blinds, strict=True)
+        curve.add(_clear_cofactor(total), mask) for total, mask in zip(sums, blinds, strict=True)
     )
     return random_half, kept_half
 
@@ -92,58 +95,62 @@ def decrypt(key: bytes, random_half: bytes, kept_half: bytes, opening: Opening) 
     )
     if challenge != _challenge(key, random_half, opening.point, commitments):
         raise Forged("the server's proof that it applied its own key is false")
-    return _logarithm(curve.subtract(kept_half, opening.point))
+    return table_for(TABLE_BITS).secret_logarithm(
+        curve.subtract(kept_half, opening.point), MAX_PRODUCT
+    )
 
 
 def _challenge(key: bytes, half: bytes, point: bytes, commitments: tuple[bytes, bytes]) -> int:
     return curve.hash_to_scalar("equal logarithms", key, half, point, commitments)
 
 
-def _double(point: bytes, times: int) -> bytes:
-    for _ in range(times):
+def _clear_cofactor(point: bytes) -> bytes:
+    for _ in range(_COFACTOR_BITS):
         point = curve.add(point, point)
     return point
 
 
+@cache
+def _digit_plan(size: int) -> tuple[int, int, int]:
+    """The cheapest bounds on the low digits, on the high ones, and on how many are not zero.
+
+    Only a value that reaches the first bound has a high digit, and few fit in a sketch's length.
+    """
+    plans = (
+        (low, (MAX_NORM + low) // (2 * low), min(size, MAX_PRODUCT // low**2))
+        for low in range(1, MAX_NORM)
+    )
+    return min(plans, key=sum)
+
+
 def _combine(values: Sequence[int], points: Sequence[bytes]) -> bytes:
-    """`sum(value * point)`, by Pippenger's buckets over two signed digits."""
-    highs = [(value + _LARGEST_DIGIT) >> _DIGIT_BITS for value in values]
-    lows = [value - (high << _DIGIT_BITS) for value, high in zip(values, highs, strict=True)]
-    upper = _double(_combine_digits(highs, points), _DIGIT_BITS)
-    return curve.add(upper, _combine_digits(lows, points))
+    """`sum(value * point)`, by Pippenger's method over two signed digits."""
+    largest_low, largest_high, most_highs = _digit_plan(len(values))
+    highs, lows = [], []
+    for value, point in zip(values, points, strict=True):
+        high, raised_low = divmod(value + largest_low, 2 * largest_low)
+        highs.append((high, point))
+        lows.append((raised_low - largest_low, point))
+    upper = _combine_digits(_largest_first(highs)[:most_highs], largest_high)
+    lows.append((largest_low, curve.add(upper, upper)))
+    return _combine_digits(_largest_first(lows), largest_low)
 
 
-def _combine_digits(digits: Sequence[int], points: Sequence[bytes]) -> bytes:
-    # A point whose digit is zero is added too, so that refusing a bad one shows nothing.
-    buckets = [curve.IDENTITY] * (_LARGEST_DIGIT + 1)
-    for digit, point in zip(digits, points, strict=True):
-        apply = curve.subtract if digit < 0 else curve.add
-        buckets[abs(digit)] = apply(buckets[abs(digit)], point)
+def _largest_first(terms: Iterable[_Term]) -> list[_Term]:
+    return sorted(terms, key=lambda term: -abs(term[0]))
+
+
+def _combine_digits(terms: Sequence[_Term], level: int) -> bytes:
+    """A point joins a running sum at its digit's level. That sum is counted once at each level.
+
+    A point whose digit is zero joins too, so that refusing a bad one shows nothing.
+    """
     running = total = curve.IDENTITY
-    for bucket in buckets[:0:-1]:
-        running = curve.add(running, bucket)
+    for digit, point in terms:
+        for _ in range(level - abs(digit)):
+            total = curve.add(total, running)
+        level = abs(digit)
+        running = (curve.subtract if digit < 0 else curve.add)(running, point)
+    for _ in range(level):
         total = curve.add(total, running)
     return total
-
-
-def _logarithm(point: bytes) -> int | None:
-    """Shanks's baby and giant steps. It never stops early, or its time would show the answer."""
-    table, stride = baby_steps(), 2 * _TABLE_REACH + 1
-    giant_step, found = curve.times_base(stride), None
-    point = curve.add(point, curve.times_base(MAX_PRODUCT))
-    for centre in range(-MAX_PRODUCT, MAX_PRODUCT + stride, stride):
-        if point in table:
-            found = centre + table[point]
-        point = curve.subtract(point, giant_step)
-    return found
-
-
-@cache
-def baby_steps() -> dict[bytes, int]:
-    """The logarithms of the points nearest the identity."""
-    table = {curve.IDENTITY: 0}
-    for step in range(1, _TABLE_REACH + 1):
-        point = curve.times_base(step)
-        table[point] = step
-        table[point[:-1] + bytes([point[-1] ^ 0x80])] = -step  # the top bit is the sign
-    return table

@@ -1,9 +1,13 @@
 """Sketches of a step, `weights - origin`, and the score by which they are ranked.
 
 A count sketch (Charikar, Chen and Farach-Colton, ICALP 2002) adds each value, with a random sign,
-to one of 512 random buckets, which keeps distances up to a few per cent. The buckets are then
-written as small integers times a power of two: `z = m * 2^e` for a member, and `z' = r * 2^f` for
-the reference. Each side picks its own exponent, so neither can outgrow the other's scale, and
+to one of 512 random buckets, which keeps distances up to a few per cent. The error's variance
+depends only on the chance that two values share a bucket. So whole chunks are first rotated at
+random and added up, which is far cheaper, and raises that chance by a 64th at most.
+
+The buckets are written as small integers times a power of two: `z = m * 2^e` for a member, and
+`z' = r * 2^f` for the reference. Each side picks its own exponent, so neither can outgrow the
+other's scale, and
 
     score = |z - z'|^2 - |z'|^2 = 4^e |m|^2 - 2^(e+f+1) <m, r>
 
@@ -11,7 +15,7 @@ puts members in the order of their distances.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +34,7 @@ FARTHEST = (1 << SCORE_BITS) - 1
 _MANTISSA_BITS = 50
 _EXPONENT_BIAS = 1 << 12
 _CHUNK = 1 << 15
+_SIGNS_OF_A_BYTE = 1.0 - 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,29 +85,39 @@ def score(square: int, exponent: int, product: int, reference_exponent: int) -> 
 
 
 def _project(stream: Stream, tensors: Sequence[Array], origin: Sequence[Array] | None) -> Floats:
-    chunks = _differences(tensors, origin)
+    chunks = _chunks(tensors)
+    if origin is not None:
+        chunks = (np.subtract(a, b, out=a) for a, b in zip(chunks, _chunks(origin), strict=True))
     if sum(map(len, tensors)) <= BUCKETS:
-        return next(chunks)
-    sums = np.zeros(2 * BUCKETS)
-    for block, chunk in enumerate(chunks):
-        slots = stream.read(len(chunk), "<u2", block=block) & (2 * BUCKETS - 1)
-        sums += np.bincount(slots, chunk, 2 * BUCKETS)
-    return sums[:BUCKETS] - sums[BUCKETS:]
+        return next(chunks, np.empty(0))
+    slots = stream.read(_CHUNK, "<u2") % BUCKETS
+    return np.asarray(np.bincount(slots, _fold(stream, chunks), BUCKETS), np.float64)
 
 
-def _differences(tensors: Sequence[Array], origin: Sequence[Array] | None) -> Iterator[Floats]:
-    """`tensors - origin`, end to end, in chunks that share one buffer."""
+def _fold(stream: Stream, chunks: Iterable[Floats]) -> Floats:
+    """The sum of the chunks, each with a random sign on every value and then a random rotation."""
+    folded, signs = np.zeros(_CHUNK), np.empty((_CHUNK // 8, 8))
+    for block, chunk in enumerate(chunks, 1):
+        random = stream.read(len(signs) + 2, block=block)
+        _SIGNS_OF_A_BYTE.take(random[2:], axis=0, out=signs, mode="wrap")
+        chunk *= signs.reshape(-1)[: len(chunk)]
+        turn = int.from_bytes(random[:2].tobytes(), "little") % _CHUNK
+        head, wrapped = chunk[: _CHUNK - turn], chunk[_CHUNK - turn :]
+        folded[turn : turn + len(head)] += head
+        folded[: len(wrapped)] += wrapped
+    return folded
+
+
+def _chunks(tensors: Sequence[Array]) -> Iterator[Floats]:
+    """The tensors end to end, in chunks that share one buffer."""
     chunk, filled = np.empty(_CHUNK), 0
-    for index, tensor in enumerate(tensors):
-        start = 0
-        while start < len(tensor):
-            count = min(len(tensor) - start, _CHUNK - filled)
-            part = chunk[filled : filled + count]
-            part[:] = tensor[start : start + count]
-            if origin is not None:
-                part -= origin[index][start : start + count]
-            start, filled = start + count, filled + count
-            if filled == _CHUNK:
-                yield chunk
-                filled = 0
-    yield chunk[:filled]
+    pieces: list[Array] = []
+    for tensor in tensors:
+        while filled + len(tensor) >= _CHUNK:
+            room = _CHUNK - filled
+            yield np.concatenate([*pieces, tensor[:room]], out=chunk)
+            pieces, filled, tensor = [], 0, tensor[room:]
+        pieces.append(tensor)
+        filled += len(tensor)
+    if filled:
+        yield np.concatenate(pieces, out=chunk[:filled])
