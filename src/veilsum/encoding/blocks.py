@@ -40,20 +40,24 @@ class Block:
 
     def within_one(self, arrays: Sequence[Array]) -> Array | None:
         """The block's values where they lie, if that is in a single tensor."""
-        (tensor, start, stop), *others = self.pieces[:2]
-        return None if others else arrays[tensor][start:stop]
+        return self._views(arrays)[0] if len(self.pieces) == 1 else None
 
     def gather(self, arrays: Sequence[Array], buffer: Array) -> Array:
         """The block's values, cast into the front of `buffer`."""
-        parts = [arrays[tensor][start:stop] for tensor, start, stop in self.pieces]
-        return np.concatenate(parts, out=buffer[: self.size], casting="unsafe")
+        return np.concatenate(self._views(arrays), out=buffer[: self.size], casting="unsafe")
 
-    def split(self, values: Array) -> Iterator[tuple[int, slice, Array]]:
-        """Each piece's tensor, its place there, and its part of `values`."""
-        done = 0
-        for tensor, start, stop in self.pieces:
-            yield tensor, slice(start, stop), values[done : done + stop - start]
-            done += stop - start
+    def split(self, values: Array, arrays: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+        """Each piece's part of `values`, and its place in `arrays`."""
+        return zip([values[span] for span in self._spans], self._views(arrays), strict=True)
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        return list(map(slice, self.starts.tolist(), (self.starts + self._lengths).tolist()))
+
+    def _views(self, arrays: Sequence[Array]) -> list[Array]:
+        """Only the first piece can be less than its whole tensor."""
+        tensor, start, stop = self.pieces[0]
+        return [arrays[tensor][start:stop], *[arrays[piece[0]] for piece in self.pieces[1:]]]
 
     def per_value(self, per_tensor: Array) -> Any:
         """Something to broadcast against the block's values."""
@@ -90,7 +94,7 @@ def cut(
     for tensor, size in sizes:
         for start in range(0, size, BLOCK_VALUES):
             length = min(BLOCK_VALUES, size - start)
-            if length > room:
+            if length > room or length < size:
                 groups.append([])
                 room = BLOCK_VALUES
             groups[-1].append((tensor, start, start + length))

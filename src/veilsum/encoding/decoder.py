@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from veilsum import cores, memory
+from veilsum import cores
 from veilsum.arrays import Array, Floats, Words
 from veilsum.encoding.blocks import BLOCKS_PER_THREAD, Block, work_buffers
 from veilsum.encoding.plan import Plan, Section
@@ -24,8 +24,8 @@ def decode_exact(plan: Plan, words: Words) -> list[Array]:
             for limb in block.limbs_in(words):
                 total <<= section.level_bits + 1
                 total += limb
-            for tensor, place, part in block.split(total):
-                sums[tensor][place] = part
+            for part, place in block.split(total, sums):
+                place[:] = part
     return sums
 
 
@@ -38,8 +38,7 @@ def decode_mean(
 ) -> list[Array]:
     """`base` plus the weighted mean change, in the layout's dtypes, the same on every machine."""
     plan = scale.plan
-    specs = plan.job.layout.tensors
-    means = [memory.empty(size, dtype) for size, dtype in plan.job.layout.flat]
+    means = plan.job.layout.empty()
     for index in np.flatnonzero(plan.tensor_limbs == 0).tolist():  # they stayed local
         means[index][:] = 0 if base is None else base[index]
     divisors, excess = scale.factors(weight)
@@ -64,9 +63,9 @@ def decode_mean(
                 if adjust is not None and section.parameters:
                     adjust(block.first_value, values, old, block.starts)
                 values += old
-            for tensor, place, part in block.split(values):
-                whole = not (section.parameters or specs[tensor].is_float)
-                means[tensor][place] = _nearest_whole(part, means[tensor]) if whole else part
+            for part, place in block.split(values, means):
+                is_float = section.parameters or place.dtype.kind not in "iub"
+                place[:] = part if is_float else _nearest_whole(part, place)
 
     items = [(section, block) for section in plan.sections for block in section.blocks]
     cores.spread(decode_blocks, items, least=BLOCKS_PER_THREAD)

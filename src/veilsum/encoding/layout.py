@@ -1,12 +1,14 @@
 """The names, shapes and dtypes of an update's tensors: all that the server learns of its form."""
 
 import math
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta
 
+from veilsum import memory
 from veilsum.arrays import Array
 from veilsum.errors import InputError
 from veilsum.wire.blob import Blob
@@ -14,6 +16,7 @@ from veilsum.wire.codec import Record
 
 MAX_TENSORS = 20_000
 MAX_PARAMETERS = 1 << 31
+_RUN_VALUES = 1 << 14
 DTypeName = Literal[
     "float16", "bfloat16", "float32", "float64", "bool",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -51,6 +54,22 @@ class TensorSpec(Record, frozen=True, array_like=True):
         return f"{self.name!r} ({self.dtype}, shape {self.shape})"
 
 
+class Run(NamedTuple):
+    """One large tensor, or small neighbours of one dtype, which are cheaper to handle as one."""
+
+    first: int
+    dtype: np.dtype[np.generic]
+    spans: list[slice]
+
+    @property
+    def size(self) -> int:
+        return int(self.spans[-1].stop) if self.spans else 0
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        own = arrays[self.first : self.first + len(self.spans)]
+        return own[0] if len(own) == 1 else np.concatenate(own)
+
+
 class Layout(Record, frozen=True, dict=True, cache_hash=True):
     tensors: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)] = ()
 
@@ -62,19 +81,40 @@ class Layout(Record, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def size(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+        return sum(map(math.prod, [tensor.shape for tensor in self.tensors]))
 
     @cached_property
     def flat(self) -> list[tuple[int, np.dtype[np.generic]]]:
         """Each tensor's size and NumPy dtype."""
         return [(math.prod(tensor.shape), numpy_dtype(tensor.dtype)) for tensor in self.tensors]
 
+    @cached_property
+    def runs(self) -> list[Run]:
+        runs: list[Run] = []
+        for index, (size, dtype) in enumerate(self.flat):
+            last = runs[-1] if runs else None
+            if last is None or last.dtype != dtype or last.size + size > _RUN_VALUES:
+                runs.append(last := Run(index, dtype, []))
+            last.spans.append(slice(last.size, last.size + size))
+        return runs
+
+    def blob(self, arrays: Sequence[Array]) -> Blob:
+        """Flat tensors end to end. Only small ones are copied."""
+        return Blob(*(run.join(arrays) for run in self.runs))
+
     def arrays(self, blob: Blob) -> list[Array]:
-        """The flat, read-only tensors in `Blob(*arrays)`."""
-        parts = blob.split([size * dtype.itemsize for size, dtype in self.flat], "the model")
-        return [
-            np.frombuffer(part, dtype) for part, (_, dtype) in zip(parts, self.flat, strict=True)
-        ]
+        """The flat, read-only tensors in a `blob`."""
+        parts = blob.split([run.size * run.dtype.itemsize for run in self.runs], "the model")
+        pairs = zip(parts, self.runs, strict=True)
+        return self._split(np.frombuffer(part, run.dtype) for part, run in pairs)
+
+    def empty(self) -> list[Array]:
+        """Flat tensors, yet to be written."""
+        return self._split(memory.empty(run.size, run.dtype) for run in self.runs)
+
+    def _split(self, joined: Iterable[Array]) -> list[Array]:
+        pairs = zip(joined, self.runs, strict=True)
+        return [values[span] for values, run in pairs for span in run.spans]
 
     def named(self, arrays: list[Array]) -> dict[str, Array]:
         """Flat tensors, back in shape and by name."""

@@ -135,6 +135,10 @@ class Plan:
         return values
 
     @cached_property
+    def tensor_sizes(self) -> Array:
+        return np.array([size for size, _ in self.job.layout.flat], np.int64)
+
+    @cached_property
     def tensor_level_bits(self) -> Array:
         return self._per_tensor(lambda section: section.level_bits)
 

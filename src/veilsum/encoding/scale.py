@@ -56,8 +56,7 @@ class Scale:
         steps += np.ldexp(1.0, levels - 49)  # float64's own rounding, on the way in and out
         with np.errstate(over="ignore"):
             bound = np.ldexp(steps * contributors / (weight * self.gains), self.exponents - levels)
-        empty = np.array([not size for size, _ in plan.job.layout.flat], bool)
-        return np.where(empty, 0.0, np.where(limbs == 0, np.inf, bound))
+        return np.where(plan.tensor_sizes == 0, 0.0, np.where(limbs == 0, np.inf, bound))
 
     def review(self, survey: Elements, previous: Array) -> tuple[Array | None, bool, bool]:
         """What a window survey found (None if beyond it); is the scale too fine, too coarse?"""

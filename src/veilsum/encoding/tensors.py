@@ -2,9 +2,9 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, get_args
 
 import numpy as np
@@ -26,7 +26,7 @@ class Tensors:
 
     def arranged(self, layout: Layout) -> list[Array]:
         """The arrays in the order of `layout`, or an error that names the tensor that differs."""
-        if self.layout == layout:
+        if self.layout is layout or self.layout == layout:
             return self.arrays
         own = {t.name: (t, a) for t, a in zip(self.layout.tensors, self.arrays, strict=True)}
         arrays = []
@@ -56,25 +56,34 @@ class Tensors:
 
 def flatten(update: Any, *, integers: bool = False) -> Tensors:
     """Plain Python numbers, alone or in lists, are float64 unless `integers` is set."""
-    specs, arrays = [], []
-    for name, leaf in _leaves(update, "", 0):
-        array = leaf if type(leaf) is np.ndarray else _to_numpy(name, leaf, integers)
-        dtype = _dtype_name(array.dtype)
-        spec = TensorSpec(name, array.shape, dtype or "bool")
+    leaves = _leaves(update, "", 0)
+    arrays = [x if type(x) is np.ndarray else _to_numpy(name, x, integers) for name, x in leaves]
+    forms = [(name, a.shape, a.dtype) for (name, _), a in zip(leaves, arrays, strict=True)]
+    layout = _layout_of(tuple(forms))
+    kinds = zip(arrays, layout.flat, strict=True)
+    return Tensors(layout, [np.asarray(a, dtype).ravel() for a, (_, dtype) in kinds], update)
+
+
+@lru_cache(maxsize=8)
+def _layout_of(forms: tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]) -> Layout:
+    """A model keeps its layout from round to round, so that is checked and measured once."""
+    specs = []
+    for name, shape, given in forms:
+        dtype = _dtype_name(given)
+        spec = TensorSpec(name, shape, dtype or "bool")
         if dtype is None:
-            raise InputError(f"{spec.title} has dtype {array.dtype}, which cannot be summed")
+            raise InputError(f"{spec.title} has dtype {given}, which cannot be summed")
         if not name.isprintable():
             raise InputError(f"the name of tensor {name[:40]!r} is not printable text")
-        if len(name) > _MAX_NAME or array.ndim > _MAX_DIMENSIONS:
+        if len(name) > _MAX_NAME or len(shape) > _MAX_DIMENSIONS:
             raise InputError(
                 f"tensor {name[:40]!r} is past the limit of {_MAX_NAME} characters in its name "
                 f"or {_MAX_DIMENSIONS} dimensions"
             )
         specs.append(spec)
-        arrays.append((array if array.dtype.isnative else array.astype(dtype)).ravel())
     if len({spec.name for spec in specs}) < len(specs):
         raise InputError("two tensors of the update have the same name")
-    return Tensors(Layout(tuple(specs)), arrays, update)
+    return Layout(tuple(specs))
 
 
 @cache
@@ -93,21 +102,24 @@ def _is_sequence(node: Any) -> bool:
     return isinstance(node, list | tuple) and not _is_plain(node)
 
 
-def _leaves(node: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _leaves(node: Any, name: str, depth: int) -> list[tuple[str, Any]]:
     if not (isinstance(node, Mapping) or _is_sequence(node)):
-        yield name, node
-        return
+        return [(name, node)]
     if depth == MAX_NESTING:
         raise InputError(f"the update is nested past the limit of {MAX_NESTING} levels")
+    leaves = []
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
         path = f"{name}.{key}" if depth else str(key)
         if type(child) is np.ndarray:
-            yield path, child
+            leaves.append((path, child))
         else:
-            yield from _leaves(child, path, depth + 1)
+            leaves += _leaves(child, path, depth + 1)
+    return leaves
 
 
 def _map_leaves(node: Any, replace: Callable[[Any], Any]) -> Any:
+    if type(node) is np.ndarray:
+        return replace(node)
     if isinstance(node, Mapping):
         kind = OrderedDict if isinstance(node, OrderedDict) else dict
         mapped = kind((key, _map_leaves(child, replace)) for key, child in node.items())

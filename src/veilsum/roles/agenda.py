@@ -48,8 +48,8 @@ class WorkerAgenda:
     def contribute(self, ledger: Ledger, job: Job, progress: Progress) -> Contribution:
         return self._worker.contribute(job, progress.round)
 
-    def keep(self, tensors: list[Array]) -> Blob:
-        return Blob(*tensors)
+    def keep(self, layout: Layout, tensors: list[Array]) -> Blob:
+        return layout.blob(tensors)
 
 
 class TrainerAgenda:
@@ -96,9 +96,10 @@ class TrainerAgenda:
             return Contribution(metrics=self._trainer.evaluate(trained.model, trained.facts))
         return self._trainer.train(trained.model, trained.facts, progress)
 
-    def keep(self, tensors: list[Array]) -> Blob:
+    def keep(self, layout: Layout, tensors: list[Array]) -> Blob:
         """A copy: the tensors may be a network's own, which other members' trainers share."""
-        return Blob.collect(sum(tensor.nbytes for tensor in tensors), tensors)
+        size = sum(tensor.nbytes for tensor in tensors)
+        return Blob.collect(size, (run.join(tensors) for run in layout.runs))
 
     def _question(self, ledger: Ledger) -> Job | None:
         question = None if self._policy.private else self._trainer.question(ledger.facts)

@@ -58,7 +58,7 @@ class Contributor:
             if not policy.uses_centre:
                 weight = weight_for(policy, job, contribution.weight)
             metrics = metrics_for(job, contribution.metrics)
-            kept = self._agenda.keep(tensors)
+            kept = self._agenda.keep(plan.job.layout, tensors)
             pending = replace(pending, tensors=kept, weight=weight, metrics=metrics)
         except InputError as error:
             self._stay_out(order, error)

@@ -176,12 +176,12 @@ def _scales(plan: Plan, exponents: Array | None) -> Scales | None:
 def _step(
     policy: Policy, model: KeptModel, scale: Scale, words: Words, weight: float
 ) -> tuple[list[Array], KeptModel]:
-    step = Step(policy, scale.plan.parameters, model.moments)
-    values = decode_mean(scale, words, weight, model.layout.arrays(model.weights), step.adjust)
+    step, layout = Step(policy, scale.plan.parameters, model.moments), model.layout
+    values = decode_mean(scale, words, weight, layout.arrays(model.weights), step.adjust)
     for tensor in values:
         tensor.flags.writeable = False
     still = 0 if step.moved else model.still + 1
-    return values, KeptModel(model.layout, Blob(*values), step.moments(), model.steps + 1, still)
+    return values, KeptModel(layout, layout.blob(values), step.moments(), model.steps + 1, still)
 
 
 def _record(ledger: Ledger, job: Job, values: list[Array] | None) -> Ledger:

@@ -36,7 +36,6 @@ from veilsum.roles.member_state import Awaited, MemberState
 from veilsum.roles.messages import Dismiss, Fetch, HandOver, Poll, Restore, Standing, Status
 from veilsum.roles.party import Responder, log
 from veilsum.roles.work import Outcome, Trained, Trainer, Worker
-from veilsum.wire.blob import Blob
 from veilsum.wire.codec import Message, Packet
 from veilsum.wire.courier import Done, Refusal
 
@@ -188,7 +187,7 @@ class Member(Responder[MemberState]):
             state, summand = self._contributor.summand(state, seat, order, plan, base)
 
         # The head covers the scales, and the model where the member keeps it.
-        own_base = Blob(*base) if base is not None and ledger.model is None else None
+        own_base = None if base is None or ledger.model else plan.job.layout.blob(base)
         base_digest = None if own_base is None else own_base.digest()
         shown = (self.federation.fingerprint, order, ledger.head(), base_digest)
         basis = derive(seat.secret, "basis", *shown)
@@ -219,7 +218,8 @@ class Member(Responder[MemberState]):
         order, policy = awaited.order, self.federation.policy
         # Under the seal the chain takes in a secret, so that its head says nothing of the model.
         link = derive(seat.secret, "chain", result.view) if policy.sealed else result.view
-        base = None if awaited.base is None else order.job.layout.arrays(awaited.base)
+        layout = plan_sum(policy, order.job).job.layout
+        base = None if awaited.base is None else layout.arrays(awaited.base)
         closed = replace(state, awaited=None, peer=replace(state.peer, joined=None))
         try:
             if isinstance(result, Release):

@@ -1,14 +1,13 @@
 """What a simulated round returns."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from veilsum.arrays import Array
-from veilsum.encoding.layout import TensorSpec
+from veilsum.arrays import Array, Floats
+from veilsum.encoding.layout import Layout
 
 _PRECISION = {  # half the spacing of the values: relative, and at its least
     "float16": (2.0**-11, 2.0**-25),
@@ -44,24 +43,28 @@ class Result:
 
 
 def error_bounds(
-    specs: Sequence[TensorSpec],
+    layout: Layout,
     means: Sequence[Array],
     base: Sequence[Array] | None,
     fixed_point: Sequence[float],
 ) -> list[float]:
     """Fixed point's share, plus float64's own, plus the cast to each tensor's dtype."""
-    bounds = []
-    for index, (spec, mean) in enumerate(zip(specs, means, strict=True)):
-        relative, least = _PRECISION.get(spec.dtype, (0.0, 0.5))
-        peak = _peak(mean)
-        # Integers past 2^53 are rounded as soon as they are read.
-        read = peak if base is None or spec.is_float else peak + _peak(base[index])
-        bound = fixed_point[index] + read * 2.0**-51 + max(peak * relative, least)
-        bounds.append(math.nextafter(bound, math.inf) if mean.size else 0.0)
-    return bounds
+    bounds = np.zeros(len(means))
+    fixed = np.array(fixed_point)
+    for run in layout.runs:
+        filled = {i: s.start for i, s in enumerate(run.spans, run.first) if s.stop > s.start}
+        tensors, starts = np.array([*filled], int), np.array([*filled.values()], int)
+        relative, least = _PRECISION.get(run.dtype.name, (0.0, 0.5))
+        read = peaks = _peaks(run.join(means), starts)
+        if base is not None and run.dtype.name not in _PRECISION:
+            read = peaks + _peaks(run.join(base), starts)  # past 2^53, reading them rounds them
+        bound = fixed[tensors] + read * 2.0**-51 + np.maximum(peaks * relative, least)
+        bounds[tensors] = np.nextafter(bound, np.inf)
+    return list(bounds.tolist())
 
 
-def _peak(values: Array) -> float:
+def _peaks(values: Array, starts: Array) -> Floats:
     if values.itemsize == 2 and values.dtype.kind not in "iu":
         values = values.astype(np.float32)  # NumPy compares these one by one
-    return max(float(values.max()), -float(values.min())) if values.size else 0.0
+    highest, lowest = (side.reduceat(values, starts) for side in (np.maximum, np.minimum))
+    return np.maximum(highest.astype(np.float64), -lowest.astype(np.float64))

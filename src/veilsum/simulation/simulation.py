@@ -109,7 +109,7 @@ class Simulation:
                     raise InputError(f"base holds NaN or infinity, in {spec.title}") from None
             raise
         means = [tensor.reshape(-1) for tensor in (outcome.values or {}).values()]
-        bounds = error_bounds(model.layout.tensors, means, start, outcome.rounding)
+        bounds = error_bounds(model.layout, means, start, outcome.rounding)
         excluded = self._left_out(summary)
         return Result(
             mean=model.rebuild(means),

@@ -8,6 +8,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
@@ -21,7 +22,7 @@ from veilsum.crypto.hashing import digest_bulk
 from veilsum.errors import MalformedMessage, StorageError
 
 CHUNK_BYTES = 1 << 22
-SPILL_BYTES = 1 << 27
+SPILL_BYTES = memory.LARGEST
 
 
 class _File:
@@ -106,16 +107,20 @@ class Blob:
             inner = start - self._starts[index]
             return self._parts[index][inner : inner + size].toreadonly()
         out = memory.empty(size, np.uint8).data
+        self.read_into(start, out)
+        return out.toreadonly()
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        """Fill `out` from a range that lies within the blob."""
         if self._file is not None:
             self._file.read_into(self._offset + start, out)
-        else:
-            done = 0
-            while done < size:
-                inner = start + done - self._starts[index]
-                piece = self._parts[index][inner : inner + size - done]
-                out[done : done + len(piece)] = piece
-                done, index = done + len(piece), index + 1
-        return out.toreadonly()
+            return
+        done, index = 0, bisect_right(self._starts, start) - 1
+        while done < len(out):
+            inner = start + done - self._starts[index]
+            piece = self._parts[index][inner : inner + len(out) - done]
+            out[done : done + len(piece)] = piece
+            done, index = done + len(piece), index + 1
 
     def array(self, dtype: DTypeLike, start: int = 0, count: int | None = None) -> Array:
         """Read-only values; `start` and `count` are in values, not bytes."""
@@ -161,16 +166,32 @@ class BlobWriter:
         self._size = size
         self._appended = 0
         self._file = _temporary_file() if size > spill_bytes else None
-        self._memory = memory.zeros(0 if self._file else size, np.uint8).data
+        self._memory = memory.empty(0 if self._file else size, np.uint8)
+        self._written: list[int] = []
 
     def write(self, offset: int, data: Buffer | Array) -> None:
         view = _as_bytes(data)
-        if offset + len(view) > self._size:
-            raise MalformedMessage("bulk data runs past its stated size")
+        self._check_room(offset, len(view))
         if self._file:
             self._file.write(offset, view)
         else:
             self._memory[offset : offset + len(view)] = view
+        self._written.append(len(view))
+
+    @contextmanager
+    def region(self, offset: int, size: int) -> Iterator[Array]:
+        """Bytes for the caller to fill, all of them, which spares `write`'s copy."""
+        if self._file:
+            yield (out := memory.empty(size, np.uint8))
+            self.write(offset, out)
+        else:
+            self._check_room(offset, size)
+            yield self._memory[offset : offset + size]
+            self._written.append(size)
+
+    def _check_room(self, offset: int, size: int) -> None:
+        if offset + size > self._size:
+            raise MalformedMessage("bulk data runs past its stated size")
 
     def append(self, data: Buffer | Array) -> None:
         view = _as_bytes(data)
@@ -178,6 +199,9 @@ class BlobWriter:
         self._appended += len(view)
 
     def finish(self) -> Blob:
+        # The memory is not cleared first, so a gap would show what it held before.
+        if sum(self._written) != self._size:
+            raise MalformedMessage("bulk data is shorter than its stated size")
         return Blob._in_file(self._file, 0, self._size) if self._file else Blob(self._memory)
 
 
