@@ -20,7 +20,7 @@ key = cipher.draw_key()
 assert (cipher.decrypt(b"", key, cipher.encrypt(b"", key, words)) == words).all()
 if "numba" in sys.modules:
     from veilsum.ciphers import kernel
-    print("loaded" if kernel.multiply_add.stats.cache_hits else "compiled", kernel.__file__)
+    print("loaded" if kernel._encrypt.stats.cache_hits else "compiled", kernel.__file__)
 """
 
 

@@ -7,20 +7,25 @@ import sympy
 from scipy import stats
 from support.ciphers import VIEW, encrypt_and_add, random_words
 
-from veilsum import cores
+from veilsum import cores, memory
 from veilsum.ciphers import gaussian, lattice
 from veilsum.ciphers.lattice import BATCH_WORDS, MOST_UNCOMPILED_WORDS, LatticeCipher
 from veilsum.ciphers.ring import DEGREE
 from veilsum.crypto import field
 from veilsum.errors import InputError
+from veilsum.wire import blob
 from veilsum.wire.blob import Blob, BlobWriter
 
 
 def residues(cipher, ciphertext):
     parts = {}
-    batches = cipher._batches
-    batches.each(lambda batch: parts.update({batch.number: batches.read(ciphertext, batch)}))
+    unpack = cipher._steps.unpack
+    cipher._batches.each(lambda batch: parts.update({batch.number: unpack(batch.read(ciphertext))}))
     return np.concatenate([parts[number] for number in sorted(parts)])
+
+
+def fix_errors(monkeypatch, cipher, error):
+    monkeypatch.setattr(cipher._steps, "errors", lambda count: np.full(count, error, np.int16))
 
 
 @pytest.mark.parametrize("bits", [8, 17, 32])
@@ -30,7 +35,7 @@ def residues(cipher, ciphertext):
 def test_exact_at_awkward_sizes(count, bits):
     cipher, rows = LatticeCipher(count, bits, 3), random_words(count, bits, 3)
     assert np.array_equal(cipher.decrypt(VIEW, *encrypt_and_add(cipher, rows)), rows.sum(axis=0))
-    assert cipher.size < count * cipher.prime.bit_length() / 8 + 7
+    assert cipher.size <= (count + 63) * cipher.prime.bit_length() / 8
 
 
 def test_exact_for_the_largest_cohort():
@@ -46,7 +51,7 @@ def test_decoding_holds_at_the_noise_bound_and_not_past_it(monkeypatch, count, b
     words = np.resize(np.array([-1 << bits - 1, (1 << bits - 1) - 1], np.int32), count)
 
     def decodes(noise):
-        monkeypatch.setattr(gaussian, "sample", lambda size: np.full(size, noise))
+        fix_errors(monkeypatch, cipher, noise)
         return np.array_equal(cipher.decrypt(VIEW, key, cipher.encrypt(VIEW, key, words)), words)
 
     assert decodes(cipher.noise_bound)
@@ -103,13 +108,32 @@ def test_secrets_and_errors_have_the_stated_width():
     assert not np.array_equal(errors[:BATCH_WORDS], errors[BATCH_WORDS : 2 * BATCH_WORDS])
 
 
+@pytest.mark.parametrize("count", [1, MOST_UNCOMPILED_WORDS + 1])
+def test_padding_carries_errors_like_any_word(count):
+    cipher = LatticeCipher(count, 16, 10)
+    zero_key = np.zeros(cipher.key_length, np.uint64)
+    padding = residues(cipher, cipher.encrypt(VIEW, zero_key, np.ones(count, np.int32)))[count:]
+    errors = (padding - cipher.prime * (padding > cipher.prime // 2)) / 2**16
+    assert len(errors) == 63
+    assert np.array_equal(errors, errors.round())
+    assert errors.std() > 3
+
+
+def test_ciphertext_at_an_odd_address():
+    cipher, rows = LatticeCipher(20_000, 32, 3), random_words(20_000, 32, 1)
+    key, upload = encrypt_and_add(cipher, rows)
+    moved = Blob(memoryview(b"x" + bytes(upload))[1:])
+    running = cipher.start_sum()
+    running.add(moved)
+    assert running.finish() == upload
+    assert np.array_equal(cipher.decrypt(VIEW, key, moved), rows[0])
+
+
 def test_no_block_shares_its_pad_with_another(monkeypatch):
     count = 3 * BATCH_WORDS
     cipher = LatticeCipher(count, 32, 10)
-    secret = np.random.default_rng(0).integers(-20, 20, DEGREE)
-    monkeypatch.setattr(
-        gaussian, "sample", lambda size: secret if size == DEGREE else np.zeros(size, int)
-    )
+    key = cipher.draw_key()
+    fix_errors(monkeypatch, cipher, 0)
     drawn = []
     read = lattice.Stream.read
 
@@ -119,7 +143,7 @@ def test_no_block_shares_its_pad_with_another(monkeypatch):
         return words
 
     monkeypatch.setattr(lattice.Stream, "read", recording)
-    pads = residues(cipher, cipher.encrypt(VIEW, cipher.draw_key(), np.zeros(count, np.int32)))
+    pads = residues(cipher, cipher.encrypt(VIEW, key, np.zeros(count, np.int32)))
     assert len(set(drawn)) == len(set(pads.tolist())) == count
     assert stats.kstest(pads / cipher.prime, "uniform").pvalue > 1e-3
 
@@ -149,6 +173,9 @@ def test_memory_with_ciphertexts_on_disk(monkeypatch):
     count = 8_000_000
     monkeypatch.setattr(cores, "available", lambda: 1)
     monkeypatch.setattr(lattice, "BlobWriter", functools.partial(BlobWriter, spill_bytes=0))
+    monkeypatch.setattr(lattice, "SPILL_BYTES", 0)
+    monkeypatch.setattr(blob, "BlobWriter", lattice.BlobWriter)
+    monkeypatch.setattr(memory, "LARGEST", 1 << 20)  # so that the pool hides no large array
     cipher, (words,) = LatticeCipher(count, 32, 4), random_words(count, 32, 1)
     key = cipher.draw_key()
     cipher.encrypt(VIEW, key, words)  # so that Numba's own memory is not counted
@@ -164,4 +191,4 @@ def test_memory_with_ciphertexts_on_disk(monkeypatch):
         tracemalloc.stop()
     assert np.array_equal(opened, words)
     assert member_peak < 0.5 * count
-    assert server_peak < 8.5 * count
+    assert server_peak < 5.5 * count

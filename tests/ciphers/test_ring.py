@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from veilsum.ciphers import kernel
+from veilsum.ciphers.batch import Steps
+from veilsum.ciphers.kernel import CompiledSteps
 from veilsum.ciphers.ring import DEGREE, MAX_PRIME, Ring, _is_prime, smallest_prime
 
 PRIMES = [smallest_prime(least) for least in (1 << 15, 1 << 40, MAX_PRIME - (1 << 20))]
@@ -15,44 +16,62 @@ def schoolbook(left, right, prime):
     return ((full[:DEGREE] - full[DEGREE:]) % prime).tolist()
 
 
-def in_numpy(ring, uniform, prepared, values):
-    ring.multiply_add(uniform, prepared, values)
+def packed_zeros(count, prime):
+    return np.zeros(count * prime.bit_length() // 64, np.uint64)
 
 
-def compiled(ring, uniform, prepared, values):
-    q = float(ring.prime)
-    factor, roots = (v - q * (v > q / 2) for v in (prepared, ring.inverse_roots))
-    kernel.multiply_add(uniform.copy(), factor, roots, q, values)
-
-
-@pytest.mark.parametrize("multiply_add", [in_numpy, compiled])
+@pytest.mark.parametrize("kind", [Steps, CompiledSteps])
 @pytest.mark.parametrize("prime", PRIMES)
-def test_transform_agrees_with_schoolbook_multiplication(prime, multiply_add):
+def test_transform_agrees_with_schoolbook_multiplication(prime, kind):
     rng = np.random.default_rng(prime)
     ring = Ring(prime)
     public = rng.integers(0, prime, DEGREE)
     secret = rng.integers(-2047, 2048, DEGREE)
     transform = [value * DEGREE % prime for value in ring.prepare(public).tolist()]
-    values = np.zeros(DEGREE, np.int64)
-    multiply_add(ring, np.array(transform, np.uint64), ring.prepare(secret), values)
-    assert values.tolist() == schoolbook(public, secret, prime)
+    steps, packed = kind(ring, 8), packed_zeros(DEGREE, prime)
+    zeros = np.zeros(DEGREE, np.int16), np.zeros(DEGREE, np.int32)
+    steps.encrypt(np.array(transform, np.uint64), steps.prepare(secret), *zeros, packed)
+    assert steps.unpack(packed).tolist() == schoolbook(public, secret, prime)
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 8, 13, 32])
 @pytest.mark.parametrize("prime", PRIMES)
 def test_kernel_agrees_with_numpy(prime, blocks):
     rng = np.random.default_rng(blocks)
-    ring = Ring(prime)
-    size = blocks * DEGREE
+    ring, bits = Ring(prime), min(32, prime.bit_length() - 8)
+    plain, compiled = Steps(ring, bits), CompiledSteps(ring, bits)
+    size, count = blocks * DEGREE, blocks * DEGREE - 64
+    errors = rng.integers(-57, 58, count, np.int16)
+    words = rng.integers(-(2**31), 2**31, count, np.int32)
+    any_bytes = rng.integers(0, 2**64, len(packed_zeros(count, prime)), np.uint64)
+
+    def results(steps, uniform, secret):
+        packed, opened = ~any_bytes, np.empty(count, np.int32)
+        steps.encrypt(uniform.copy(), secret, errors, words, packed)
+        total = packed.copy()
+        steps.add(total, any_bytes)
+        steps.decrypt(uniform.copy(), secret, any_bytes, prime // 2, opened)
+        return packed.tobytes(), total.tobytes(), opened.tobytes()
+
     worst = np.full(size, prime // 2, np.uint64), np.ones(DEGREE, np.int64)
     largest = np.full(size, 2**64 - 1, np.uint64), np.full(DEGREE, prime // 2)
     usual = rng.integers(0, 2**64, size, np.uint64), rng.integers(0, prime, DEGREE)
-    for uniform, prepared in (worst, largest, usual):
-        expected = rng.integers(-prime, 3 * prime, size - 5)
-        found = expected.copy()
-        in_numpy(ring, uniform, prepared, expected)
-        compiled(ring, uniform, prepared, found)
-        assert np.array_equal(found, expected)
+    for uniform, secret in (worst, largest, usual):
+        expected = results(plain, uniform, secret)
+        assert results(compiled, uniform, compiled._centred(secret)) == expected
+
+
+@pytest.mark.parametrize("kind", [Steps, CompiledSteps])
+@pytest.mark.parametrize("width", range(15, 51))
+def test_residues_of_every_width_are_packed_without_gaps(width, kind):
+    prime = smallest_prime(1 << width - 1)
+    width, rng = prime.bit_length(), np.random.default_rng(width)
+    packed = rng.integers(0, 2**64, 3 * width, np.uint64)
+    columns = [int.from_bytes(packed[column::3].tobytes(), "little") for column in range(3)]
+    values = [(column >> row * width) % 2**width for row in range(64) for column in columns]
+    steps, total = kind(Ring(prime), 8), np.zeros_like(packed)
+    steps.add(total, packed)
+    assert steps.unpack(total).tolist() == [value % prime for value in values]
 
 
 def test_primality_agrees_with_trial_division():

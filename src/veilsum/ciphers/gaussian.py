@@ -17,7 +17,7 @@ from veilsum.crypto.streams import Stream, fresh_key
 SIGMA = 6.4
 LARGEST = 57
 """Beyond this, a value's probability rounds to nothing in 64 bits."""
-_UNSETTLED = 127
+UNSETTLED = 127
 _LOW_BITS = np.uint64(48)
 
 
@@ -34,17 +34,18 @@ def _invert(uniform: Array) -> Array:
 
 
 @functools.cache
-def _by_top_bits() -> Array:
+def by_top_bits() -> Array:
+    """The sample for each value of the top 16 bits, or `UNSETTLED`."""
     table = _invert(np.arange(1 << 16, dtype=np.uint64) << _LOW_BITS)
-    table[thresholds() >> _LOW_BITS] = _UNSETTLED
+    table[thresholds() >> _LOW_BITS] = UNSETTLED
     return table
 
 
 def sample(count: int) -> Array:
     """Fresh int8 samples."""
     top = Stream(fresh_key()).read(count, np.uint16)
-    samples = _by_top_bits().take(top, mode="wrap")
-    unsettled = np.flatnonzero(samples == _UNSETTLED)
+    samples = by_top_bits().take(top, mode="wrap")
+    unsettled = np.flatnonzero(samples == UNSETTLED)
     low = Stream(fresh_key()).read(len(unsettled), np.uint64) >> np.uint64(16)
     samples[unsettled] = _invert(top[unsettled].astype(np.uint64) << _LOW_BITS | low)
     return samples

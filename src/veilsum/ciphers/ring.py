@@ -36,7 +36,7 @@ def smallest_prime(least: int) -> int:
 
 
 class Ring:
-    """Arithmetic in NumPy. `kernel.multiply_add` is the same product, compiled."""
+    """Arithmetic in NumPy. `kernel` has the same product, compiled."""
 
     def __init__(self, prime: int) -> None:
         self.prime = prime
