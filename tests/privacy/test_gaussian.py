@@ -61,7 +61,7 @@ def test_the_far_tail_has_its_probability(monkeypatch):
     staircase = gaussian._Staircase(10.0, 130)
     count = 150_000
     slots = np.full(count, gaussian._FAR_SLOT)
-    coins = np.random.default_rng(0).integers(1 << 16, size=count)
+    coins = np.random.default_rng(0).integers(1 << 32, size=count)
     values, kept = staircase._judge(np.zeros(count, np.int64), slots, coins)
     far = np.concatenate([np.arange(-130, -49), np.arange(49, 131)])
     assert set(values[kept]) <= set(far)
@@ -79,21 +79,48 @@ def test_nothing_passes_the_cut(sigma, cut):
     assert fit(samples, sigma, cut) > FLUKE
 
 
-def test_a_verdict_too_close_for_the_coin_is_settled_exactly():
-    bar = math.exp(-1) * 2**16
-    verdicts = [gaussian._falls_below(int(bar), Fraction(1), Fraction(1)) for _ in range(3000)]
+@pytest.mark.parametrize("floor", [0, 3])
+def test_a_verdict_too_close_for_the_coin_is_settled_exactly(floor):
+    bar = ((1 + 3 * floor) * math.exp(-1) - floor) * 2**32
+    terms = Fraction(1 + 3 * floor), Fraction(1), Fraction(floor)
+    verdicts = [gaussian._falls_below(int(bar), *terms) for _ in range(3000)]
     assert stats.binomtest(sum(verdicts), len(verdicts), bar % 1).pvalue > FLUKE
-    assert gaussian._falls_below(int(bar) - 1, Fraction(1), Fraction(1))
-    assert not gaussian._falls_below(int(bar) + 1, Fraction(1), Fraction(1))
+    assert gaussian._falls_below(int(bar) - 1, *terms)
+    assert not gaussian._falls_below(int(bar) + 1, *terms)
 
 
-def test_close_verdicts_are_not_left_to_floating_point():
-    staircase, count = gaussian._Staircase(1.0, 13), 3000
-    slot = int(np.flatnonzero(staircase._first == 4)[0])
-    bar = staircase._scale * math.exp(-8) / staircase._count[slot] * 2**16
-    _, kept = staircase._judge(np.full(count, 4), np.full(count, slot), np.full(count, int(bar)))
+@pytest.mark.parametrize(("sigma", "value"), [(1.0, 4), (1000.0, 1003)])
+def test_close_verdicts_are_not_left_to_floating_point(sigma, value):
+    staircase, count = gaussian._Staircase(sigma, 13_000), 3000
+    slot = np.flatnonzero(staircase._first == value - value % staircase._width)[-1]
+    curve = staircase._scale * staircase._width * math.exp(-((value / sigma) ** 2) / 2)
+    bar = (curve - staircase._under[slot]) / staircase._crossed[slot] * 2**32
+    _, kept = staircase._judge(*(np.full(count, x) for x in (value, slot, int(bar))))
     assert 0.05 < bar % 1 < 0.95
     assert stats.binomtest(int(kept.sum()), count, bar % 1).pvalue > FLUKE
+
+
+@pytest.mark.parametrize(
+    ("sigma", "cut"), [(0.75, 10), (63.9, 830), (1000.0, 1500), (3e4, 390_000)]
+)
+def test_the_curve_lies_over_a_stairs_sure_slots_and_under_its_last(sigma, cut):
+    staircase = gaussian._Staircase(sigma, cut)
+    width, edge = staircase._width, staircase._edge
+    real = np.flatnonzero(staircase._under < gaussian._SLOTS)[:-1]
+    stairs = (staircase._first[real] + edge) // width
+    sure = np.bincount(stairs[: staircase._sure_slots], minlength=2 * edge // width)
+    assert np.array_equal(staircase._under[real], sure[stairs])
+    assert np.array_equal(staircase._crossed[real], (np.bincount(stairs) - sure)[stairs])
+    values = np.arange(-edge, edge).reshape(-1, width)
+    curve = staircase._scale * width * np.exp(-0.5 * (values / sigma) ** 2) * (abs(values) <= cut)
+    assert (sure <= curve.min(axis=1)).all()
+    assert (curve.max(axis=1) < np.bincount(stairs)).all()
+
+
+@pytest.mark.parametrize("places", [[], [0], [5], [0, 4], [1, 2, 3, 5], list(range(6))])
+def test_rejected_draws_go_and_each_other_stays_once(places):
+    left = gaussian._without(np.arange(6), np.array(places, int))
+    assert sorted(left) == sorted(set(range(6)) - set(places))
 
 
 def test_noise_is_fresh_in_every_call_and_chunk():
