@@ -80,6 +80,14 @@ def test_equal_words_give_unrelated_points():
     assert len(np.unique(as_points(bytes(upload)), axis=0)) == 50
 
 
+def test_each_member_hashes_the_bases_once(monkeypatch):
+    calls, real = [], curve.hash_to_point
+    monkeypatch.setattr(curve, "hash_to_point", lambda *parts: calls.append(1) or real(*parts))
+    cipher = CurveCipher(5, 12, 3)
+    cipher.decrypt(VIEW, *encrypt_and_add(cipher, random_words(5, 12, 3)))
+    assert len(calls) == 3 * 5
+
+
 def test_keys_have_over_512_bits_and_room_for_the_cohort():
     keys = np.array([CurveCipher(1, 12, 3).draw_key() for _ in range(100)])
     widths = [int(limb).bit_length() for limb in keys.max(axis=0)]

@@ -65,6 +65,7 @@ class CurveCipher:
         return map_points(add_pad, points, _bases(view, self._words))
 
     def encrypt(self, view: bytes, key: Elements, words: Words) -> Blob:
+        _bases.cache_clear()  # or a simulation's members would hash them once between them
         return Blob(self._add_pads(view, _scalar(key), table_for(self._bits).multiples(words)))
 
     def start_sum(self) -> "_CurveSum":
