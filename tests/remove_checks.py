@@ -23,7 +23,7 @@ PACKAGES = ("crypto", "wire", "ciphers", "proofs", "protocols", "roles", "links/
 TESTS = ("crypto", "wire", "ciphers", "proofs", "protocols", "roles", "privacy", "simulation")
 TESTS += ("federation", "links/test_channel.py")
 TESTS_PER_CHECK = 8
-CHECKING_CALL = re.compile(r"(verify|check_(names|advert|cohort|list|terms|epoch)|\.check)$")
+CHECKING_CALL = re.compile(r"(verify|check_(names|adverts?|cohort|list|terms|epoch)|\.check)$")
 
 
 def pytest_configure():

@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from blake3 import blake3
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,13 +32,29 @@ def test_seeds_whose_words_differ_only_in_order_give_unrelated_streams():
     assert abs(np.unpackbits(first ^ second).mean() - 0.5) < 0.005
 
 
+def mask(key, count, dtype):
+    """AES-256-XTS of each block's number."""
+    both = blake3(key, derive_key_context="veilsum mask keys").digest(64)
+    xts = Cipher(algorithms.AES(both), modes.XTS(bytes(16)))
+    blocks = range(1 + count * np.dtype(dtype).itemsize // streams.BLOCK_BYTES)
+    numbers = (block.to_bytes(8, "little") * (streams.BLOCK_BYTES // 8) for block in blocks)
+    return np.frombuffer(b"".join(xts.encryptor().update(n) for n in numbers), dtype, count)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
 @pytest.mark.parametrize("count", [1, 1000, 700_001])
 def test_streams_add_and_subtract_across_blocks(dtype, count):
     total = np.ones(count, dtype)
     streams.add_streams(total, KEYS[:2], KEYS[2:3])
-    a, b, c = (streams.Stream(key).read(count, dtype) for key in KEYS[:3])
+    a, b, c = (mask(key, count, dtype) for key in KEYS[:3])
     assert np.array_equal(total, 1 + a + b - c)
+
+
+def test_no_part_of_a_mask_repeats():
+    masks = np.zeros((2, 3 * streams.BLOCK_BYTES // 8), np.uint64)
+    for row, key in zip(masks, KEYS, strict=False):
+        streams.add_streams(row, [key])
+    assert len(np.unique(masks)) == masks.size
 
 
 def test_threads_add_the_same_streams_as_one(monkeypatch):

@@ -9,7 +9,15 @@ from support.toy import assert_exact, normal_updates, plain_mean
 
 from veilsum import RoundFailed, Simulation, secure_mean
 from veilsum.encoding import blocks, numbers
+from veilsum.encoding.encoder import encode
+from veilsum.encoding.job import Job
+from veilsum.encoding.plan import plan_sum
 from veilsum.encoding.ring import Ring
+from veilsum.encoding.scale import Scale
+from veilsum.encoding.survey import exponents_of
+from veilsum.encoding.sweep import Update
+from veilsum.encoding.tensors import flatten
+from veilsum.federation.policy import Policy
 from veilsum.simulation.dropouts import STEPS
 
 DTYPES = [
@@ -75,6 +83,21 @@ def test_relative_error_needs_no_tuning(members, allowed):
             expected = plain_mean([update[index] for update in updates], None, weights) / size
             error = np.linalg.norm(mean.astype(np.float64) / size - expected)
             assert error <= allowed * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.25, 3.0])
+@pytest.mark.parametrize("size", [1e-44, 1e-30, 1.0, 1e37])
+def test_float32_encodes_to_the_same_words_with_and_without_a_base_of_zeros(weight, size):
+    [values] = normal_updates(1, 70_000, scale=size)
+    plan = plan_sum(Policy(10), Job("mean", flatten(values).layout))
+    peak = np.abs(values).max(keepdims=True).astype(np.float64)
+    scale = Scale.surveyed(plan, exponents_of(peak, weight), same_updates=True)
+    alone, based = (
+        encode(plan, scale, Update([values], base, weight, (), bytes(32))).words
+        for base in (None, [np.zeros_like(values)])
+    )
+    assert np.abs(alone).max() > 2**25
+    assert np.array_equal(alone, based)
 
 
 def test_float64_keeps_its_precision():

@@ -14,6 +14,7 @@ from veilsum.encoding import encoder
 from veilsum.encoding.job import Job
 from veilsum.encoding.plan import plan_sum
 from veilsum.encoding.scale import Scale
+from veilsum.encoding.sweep import Update
 from veilsum.encoding.tensors import flatten
 from veilsum.errors import InputError, PolicyError, RoundFailed
 from veilsum.federation.policy import Policy
@@ -82,7 +83,7 @@ def test_rounding_never_passes_the_accounted_norm(monkeypatch):
     bound = round(plan.noise.steps**2 + 400 / 6)
     plan.noise = dataclasses.replace(plan.noise, max_norm_squared=bound)
     for seed in range(50):
-        own = encoder.Update([update], None, 1.0, (), bytes([seed]) * 32)
+        own = Update([update], None, 1.0, (), bytes([seed]) * 32)
         words = encoder.encode(plan, Scale.fixed(plan, 1.0), own).words.astype(np.int64)
         assert 0.9 * bound < words @ words <= bound
 

@@ -74,6 +74,16 @@ def test_a_false_signature_or_share_is_set_aside(kind, edit, drop):
     assert_exact(result, UPDATES)
 
 
+@pytest.mark.parametrize("edit", [flipped, lambda table: table[1:], lambda table: table * 2])
+def test_a_false_endorsement_costs_nobody_their_place(edit):
+    liar = Liar(10)
+    liar.on_reply[Signed] = only(BAD, lambda m: replace(m, endorsements=edit(m.endorsements)))
+    result = liar.sim.round(UPDATES)
+    assert not result.excluded
+    assert result.cost.exchanges == Liar(10).sim.round(UPDATES).cost.exchanges
+    assert_exact(result, UPDATES)
+
+
 def test_a_false_share_with_none_to_spare_fails_by_name():
     liar = Liar(10)
     liar.sim.round(UPDATES)

@@ -103,6 +103,37 @@ def test_keys_from_an_earlier_key_set_are_refused():
     liar.refuses(VICTIM, Advertise(old.counter), OutOfTurn, "counter has been used")
 
 
+def with_advert(reveal, index, advert):
+    adverts = reveal.next_keys.adverts
+    forged = (*adverts[:index], advert, *adverts[index + 1 :])
+    return replace(reveal, next_keys=replace(reveal.next_keys, adverts=forged))
+
+
+def test_forged_keys_that_ride_on_a_survey_are_refused():
+    liar = Liar(10)
+    reveal = held(liar, Reveal)[VICTIM]
+    adverts = reveal.next_keys.adverts
+    assert reveal.position[1] == 0
+    for forged in (replace(adverts[3], mask_key=adverts[4].mask_key), adverts[4]):
+        liar.refuses(VICTIM, with_advert(reveal, 3, forged), Forged, "keys shown for member-3")
+    moved = rows(reveal.endorsements, MAC_BYTES, [0, 1, 2, 4, 4, 5, 6, 7, 8, 9])
+    request = replace(with_advert(reveal, 3, adverts[4]), endorsements=moved)
+    liar.refuses(VICTIM, request, Forged, "keys shown for member-3")
+    liar.refuses(VICTIM, replace(reveal, endorsements=b""), MalformedMessage, "endorsements")
+    fewer = Deal(reveal.next_keys.counter, reveal.next_keys.cohort[:9], adverts[:9])
+    liar.refuses(VICTIM, replace(reveal, next_keys=fewer), UnsafeRequest, "survey's members")
+
+
+def test_an_endorsement_does_not_carry_into_another_round():
+    liar = steady()
+    reveal = held(liar, Reveal)[VICTIM]
+    deal, keys = reveal.next_keys, liar.party(VICTIM).state.peer.joined.keys_by_name()
+    forged = replace(deal.adverts[3], mask_key=deal.adverts[4].mask_key)
+    stolen = keysets.endorse([keys["member-3"]], "member-3", deal.counter, forged)
+    request = replace(with_advert(reveal, 3, forged), endorsements=stolen * 10)
+    liar.refuses(VICTIM, request, Forged, "keys shown for member-3")
+
+
 def test_a_cohort_of_the_servers_own_choosing_is_refused():
     liar = Liar(10)
     deal = held(liar, Deal)[VICTIM]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.liar import Liar
+from support.liar import Liar, only
 from support.toy import normal_updates, plain_mean
 
 from veilsum.crypto import field
@@ -61,6 +61,23 @@ def test_an_upload_stays_hidden_without_its_self_mask():
     bulk = masked.bulk.array(np.uint32).copy()
     Masks([], [self_mask(seed, masked.view)]).on_ring(bulk)
     assert looks_uniform(bulk, 2**32)
+
+
+def test_the_sum_after_a_survey_has_its_own_secrets():
+    liar = Liar(5)
+    sets = []
+
+    def note(upload):
+        sets.append(liar.sim.members[0].state.peer.prepared)
+        return upload
+
+    liar.on_request[Upload] = only("member-0", note)
+    liar.sim.round(ZEROS)
+    survey, following = sets
+    assert survey.seed != following.seed
+    assert survey.mask_secret != following.mask_secret
+    rows = [keys.pair_keys[i : i + 32] for keys in sets for i in range(0, 160, 32)]
+    assert len(set(rows)) == 10
 
 
 @pytest.mark.parametrize("drop", [{}, {0: "upload", 3: "upload"}, {9: "upload"}])

@@ -1,13 +1,19 @@
-"""The pseudorandom generator: an AES-256 keystream in cache-sized blocks.
+"""The pseudorandom generators: AES-256 keystreams in cache-sized blocks, each made on its own.
 
 Block `i` of a stream is AES-GCM's encryption of zeros under nonce `i`, less the tag. That is
-counter mode, but OpenSSL's GCM code is much the faster, and any block can be made on its own.
+counter mode, but OpenSSL's GCM code is much the faster.
+
+Block `i` of a mask is AES-XTS's encryption of the number `i`, repeated. XTS applies an independent
+permutation at each place in the block, and none gets the same input twice. It is faster still, but
+only where many keys share the cost of writing out the number.
 """
 
 import os
 from collections.abc import Sequence
 
 import numpy as np
+from blake3 import blake3
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import DTypeLike
 
@@ -15,7 +21,8 @@ from veilsum import cores, memory
 from veilsum.arrays import Array
 
 BLOCK_BYTES = 1 << 18
-_TAG_BYTES = 16
+_TAG_BYTES = _AES_BYTES = 16
+_XTS = modes.XTS(bytes(_AES_BYTES))
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
 _BLOCKS_PER_THREAD = 256
 
@@ -55,24 +62,36 @@ def scratch(size: int = BLOCK_BYTES) -> Array:
 
 
 def add_streams(total: Array, plus: Sequence[bytes], minus: Sequence[bytes] = ()) -> None:
-    """Add and subtract the keys' streams in place, wrapping at the width of unsigned `total`.
+    """Add and subtract the keys' masks in place, wrapping at the width of unsigned `total`.
 
-    All streams pass over one block before the next, so the block stays in cache.
+    All masks pass over one block before the next, so the block stays in cache.
     """
     per_block = BLOCK_BYTES // total.itemsize
 
     def add_blocks(blocks: Sequence[int]) -> None:
-        terms = [(Stream(key), np.add) for key in plus]
-        terms += [(Stream(key), np.subtract) for key in minus]  # type: ignore[misc]
-        raw = scratch(min(BLOCK_BYTES, total.nbytes))
-        out = raw.data
+        terms = [(_xts(key), np.add) for key in plus]
+        terms += [(_xts(key), np.subtract) for key in minus]  # type: ignore[misc]
+        size = min(BLOCK_BYTES, _in_aes_blocks(total.nbytes))
+        numbers, raw = memory.empty(size // 8, np.uint64), scratch(size)
+        plaintext, out = numbers.data.cast("B"), raw.data
         for block in blocks:
+            numbers.fill(block)
             part = total[block * per_block : (block + 1) * per_block]
-            size = part.nbytes
-            mask = raw[:size].view(total.dtype)
-            for stream, combine in terms:
-                stream.fill(block, size, out)
+            mask = raw[: part.nbytes].view(total.dtype)
+            source = plaintext[: _in_aes_blocks(part.nbytes)]
+            for aes, combine in terms:
+                aes.update_into(source, out)
                 combine(part, mask, part)
 
     least = max(1, _BLOCKS_PER_THREAD // max(1, len(plus) + len(minus)))
     cores.spread(add_blocks, range(-(-len(total) // per_block)), least=least)
+
+
+def _in_aes_blocks(size: int) -> int:
+    return size + -size % _AES_BYTES
+
+
+def _xts(key: bytes) -> CipherContext:
+    """Each call of `update_into` starts again from the same tweak."""
+    both = blake3(key, derive_key_context="veilsum mask keys").digest(64)
+    return Cipher(algorithms.AES(both), _XTS).encryptor()

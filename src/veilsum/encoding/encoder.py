@@ -2,47 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from veilsum import cores, memory
+from veilsum import memory
 from veilsum.arrays import Array, Floats, Words
 from veilsum.crypto import field
-from veilsum.crypto.hashing import derive
-from veilsum.crypto.streams import Stream
-from veilsum.encoding.blocks import BLOCK_VALUES, BLOCKS_PER_THREAD, Block, work_buffers
-from veilsum.encoding.plan import Plan, Section
+from veilsum.encoding.blocks import BLOCK_VALUES
+from veilsum.encoding.plan import Plan
 from veilsum.encoding.scale import Scale
 from veilsum.encoding.shape import Summand
 from veilsum.encoding.survey import Ladder, exponents_of
+from veilsum.encoding.sweep import Measures, Sweep, Update
 from veilsum.errors import InputError
 from veilsum.privacy.gaussian import add_noise
 
 _ROUNDING_TRIES = 200
 
 
-@dataclass(frozen=True, repr=False)
-class Update:
-    tensors: Sequence[Array]
-    base: Sequence[Array] | None
-    weight: float
-    metrics: Sequence[float]
-    seed: bytes
-    """For random rounding, so that a retry sends the same words."""
-
-
-@dataclass(frozen=True, repr=False)
-class Measures:
-    peaks: Floats
-    """The largest magnitude of `update - base`, per tensor."""
-    norm: float
-    """Of the parameters, under `clip_norm`. After a pass that wrote words: of those, squared."""
-
-
 def measure(plan: Plan, update: Update) -> Measures:
     """Raises `InputError` for a tensor that is not finite."""
-    return _checked(plan, _Pass(plan, update).run())
+    return _checked(plan, Sweep(plan, update).run())
 
 
 def encode_survey(plan: Plan, update: Update) -> Summand:
@@ -82,7 +62,7 @@ def _write_mean(plan: Plan, scale: Scale, update: Update, share: float, words: W
     """Returns the peaks, for the survey."""
     bound = plan.terms.clip_norm
     if bound is None:
-        return _checked(plan, _Pass(plan, update, scale, words).run()).peaks
+        return _checked(plan, Sweep(plan, update, scale, words).run()).peaks
     measures = measure(plan, update)
     for index in np.flatnonzero(measures.peaks > plan.terms.buffer_bound):
         if plan.is_buffer[index] and not plan.surveyed:
@@ -90,28 +70,28 @@ def _write_mean(plan: Plan, scale: Scale, update: Update, share: float, words: W
             raise InputError(f"{title} changed by more than buffer_bound: raise that")
     shrinkage = _shrinkage(plan, measures.norm, bound)
     if plan.clip_steps is None or not plan.parameters or not share:
-        _Pass(plan, update, scale, words, shrinkage).run()
+        Sweep(plan, update, scale, words, shrinkage).run()
         return measures.peaks * shrinkage
 
     # Rounding may lengthen the vector, and it must still pass the proof. One that is within the
     # bound is never shrunk for that if rounding toward zero will do.
     proved = plan.shape.groups[0].bound_for(share)
     for toward_zero in (False, True) if measures.norm <= bound else ():
-        if _Pass(plan, update, scale, words, shrinkage, toward_zero).run().norm <= proved**2:
+        if Sweep(plan, update, scale, words, shrinkage, toward_zero).run().norm <= proved**2:
             return measures.peaks
     room = math.sqrt(plan.parameters) * (1.0 if plan.rounds_randomly else 0.5) + 1
     bound *= max(0.0, proved - room) / (plan.clip_steps * share)
-    _Pass(plan, update, scale, words, _shrinkage(plan, measures.norm, bound)).run()
+    Sweep(plan, update, scale, words, _shrinkage(plan, measures.norm, bound)).run()
     return measures.peaks
 
 
 def _write_private(plan: Plan, scale: Scale, update: Update, words: Words) -> None:
     """Conditional randomised rounding: round again until the norm is within the accounted one."""
-    measures = _Pass(plan, update).run()
+    measures = Sweep(plan, update).run()
     if plan.noise is not None and np.isfinite(measures.peaks).all():
         shrinkage = _shrinkage(plan, measures.norm, plan.terms.clip_norm)
         for attempt in range(_ROUNDING_TRIES):
-            squared = _Pass(plan, update, scale, words, shrinkage, attempt=attempt).run().norm
+            squared = Sweep(plan, update, scale, words, shrinkage, attempt=attempt).run().norm
             if squared * (1 + 2**-40) <= plan.noise.max_norm_squared:
                 return
     words[:] = 0  # a refusal would be a signal outside the accounting
@@ -148,84 +128,3 @@ def _checked(plan: Plan, measures: Measures) -> Measures:
     if not math.isfinite(measures.norm):
         raise InputError("the update's norm is past the range of float64")
     return measures
-
-
-class _Pass:
-    """One pass over `update - base`, which measures it and, given a scale, writes its words."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        update: Update,
-        scale: Scale | None = None,
-        words: Words | None = None,
-        shrinkage: Floats | None = None,
-        toward_zero: bool = False,
-        attempt: int = 0,
-    ) -> None:
-        self._plan, self._update, self._words = plan, update, words
-        self._needs_peaks, self._toward_zero = shrinkage is None, toward_zero
-        if scale is not None:
-            self._rounding_key = derive(update.seed, "rounding", attempt)
-            factors, self._excess = scale.factors(update.weight)
-            self._factors = factors if shrinkage is None else factors * shrinkage
-
-    def run(self) -> Measures:
-        items = [(section, block) for section in self._plan.sections for block in section.blocks]
-        parts = cores.spread(self._run_blocks, items, least=BLOCKS_PER_THREAD)
-        norms = [norm for part in parts for norm in part[1]]
-        norm = math.hypot(*norms) if self._words is None else math.fsum(norms)
-        return Measures(np.maximum.reduce([peaks for peaks, _ in parts]), norm)
-
-    def _run_blocks(self, items: Sequence[tuple[Section, Block]]) -> tuple[Floats, list[float]]:
-        plan, update = self._plan, self._update
-        peaks, norms = np.zeros(len(plan.is_buffer)), []
-        buffer, spare = work_buffers(plan.tensor_words)
-        with np.errstate(all="ignore"):
-            for section, block in items:
-                # float32 is measured as it lies: that is quicker, and brings it into the cache.
-                source = block.within_one(update.tensors) if update.base is None else None
-                early = self._needs_peaks and source is not None and source.dtype == np.float32
-                if source is not None and early:
-                    block.raise_peaks(peaks, source)
-                values = block.gather(update.tensors, buffer)
-                if update.base is not None:
-                    values -= block.gather(update.base, spare)
-                if self._needs_peaks and not early:
-                    block.raise_peaks(peaks, values)
-                if self._words is not None:
-                    self._write(section, block, values, spare[: block.size], self._words)
-                    if section.parameters and plan.clip_steps is not None:
-                        norms.append(float(np.einsum("i,i", values, values)))
-                elif section.parameters and plan.terms.clip_norm is not None:
-                    norms.append(_norm(values))
-        return peaks, norms
-
-    def _write(
-        self, section: Section, block: Block, values: Floats, spare: Floats, words: Words
-    ) -> None:
-        """Leaves the last limb in `values`."""
-        if self._excess is not None:
-            np.ldexp(values, block.per_value(self._excess), out=values)
-        values *= block.per_value(self._factors)
-        *upper, last = block.limbs_in(words)
-        for limb in upper:
-            limb[:] = np.rint(values, out=spare)
-            values -= spare
-            values *= 2 << section.level_bits
-        if self._toward_zero:
-            np.trunc(values, out=values)
-        elif self._plan.rounds_randomly:
-            draws = Stream(self._rounding_key).read(block.size, np.int32, block=block.first_value)
-            spare[:] = draws
-            spare *= 2.0**-32
-            values += spare  # uniform on [-1/2, 1/2), which makes the nearest integer unbiased
-        last[:] = np.rint(values, out=values)
-
-
-def _norm(values: Floats) -> float:
-    squared = float(np.einsum("i,i", values, values))
-    if squared < math.inf:
-        return math.sqrt(squared)
-    values *= 2.0**-600
-    return math.sqrt(np.einsum("i,i", values, values)) * 2.0**600

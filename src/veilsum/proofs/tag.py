@@ -20,8 +20,8 @@ from veilsum.crypto.hashing import derive
 from veilsum.crypto.streams import Stream
 
 _ROW, _COLUMNS = 1024, 5
-_STACK_ROWS = 32
-_CHUNK = 3 * _STACK_ROWS * _ROW
+_STACK_ROWS = 16
+_CHUNK = 4 * _STACK_ROWS * _ROW
 
 
 class Tagger:

@@ -10,6 +10,7 @@ from veilsum.encoding import encoder
 from veilsum.encoding.layout import Layout
 from veilsum.encoding.plan import Plan
 from veilsum.encoding.shape import Summand
+from veilsum.encoding.sweep import Update
 from veilsum.encoding.tensors import flatten
 from veilsum.errors import Declined, InputError, OutOfTurn, Quit
 from veilsum.federation.policy import Policy
@@ -105,7 +106,7 @@ class Contributor:
         return plan.without_buffers(update.tensors), origin and plan.without_buffers(origin)
 
     def _encode(
-        self, state: MemberState, seat: Seat, order: Order, plan: Plan, update: encoder.Update
+        self, state: MemberState, seat: Seat, order: Order, plan: Plan, update: Update
     ) -> Summand:
         scale = state.ledger.scale(seat, plan, order.round)
         return encoder.encode(plan, scale, update, update.weight / seat.federation.heaviest)
@@ -127,6 +128,6 @@ def _not_numbers(layout: Layout) -> Blob:
     return Blob(*(np.full(n, x, dtype) for (n, dtype), x in zip(layout.flat, fills, strict=True)))
 
 
-def _update(pending: Pending, blob: Blob, plan: Plan, base: list[Array] | None) -> encoder.Update:
+def _update(pending: Pending, blob: Blob, plan: Plan, base: list[Array] | None) -> Update:
     tensors = plan.job.layout.arrays(blob)
-    return encoder.Update(tensors, base, pending.weight, pending.metrics, pending.seed)
+    return Update(tensors, base, pending.weight, pending.metrics, pending.seed)
