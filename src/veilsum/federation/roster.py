@@ -4,7 +4,8 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Literal, Unpack
 
 from veilsum.crypto.hashing import digest
@@ -120,8 +121,12 @@ class Federation:
             raise Forged(f"the encryption key of {member.name!r} is not usable")
         if member.role != "member" or not 0 <= member.weight <= self.heaviest:
             raise Forged("a certificate enrols only a member, no heavier than the roster's")
-        if any(_clash(member, party) for party in self.parties.values()):
+        if not self._taken.isdisjoint(_marks(member)):
             raise Forged(f"the certificate of {member.name!r} reuses a name or key of the roster")
+
+    @cached_property
+    def _taken(self) -> set[tuple[str, str | bytes]]:
+        return {mark for party in self.parties.values() for mark in _marks(party)}
 
     def _standing(self, certificates: Iterable[Certificate], now: float) -> dict[str, Certificate]:
         """Those still valid. An edit of the file may have removed an admitter, or taken a name."""
@@ -137,30 +142,43 @@ class Federation:
         return self.members | extra if extra else self.members
 
     def merge_certificates(
-        self, known: Sequence[Certificate], offered: Iterable[Certificate], now: float
+        self,
+        known: Sequence[Certificate],
+        offered: Iterable[Certificate],
+        now: float,
+        *,
+        skip_false: bool = False,
     ) -> tuple[Certificate, ...]:
         """`known` less the invalid, plus each of `offered`, which must be true and not clash."""
         held = self._standing(known, now)
-        for certificate in offered:
+        owners = {mark: c.member for c in held.values() for mark in _marks(c.member)}
+
+        def merge(certificate: Certificate) -> None:
             earlier = held.get(certificate.member.name)
             if certificate == earlier or certificate.expires <= now:
-                continue
+                return
             member = self.check_certificate(certificate, now)
-            if any(_clash(member, c.member) and c.member != member for c in held.values()):
+            if any(owners.get(mark, member) != member for mark in _marks(member)):
                 raise Forged(f"the certificate of {member.name!r} reuses a name or a key")
+            if earlier is None and len(held) + len(self.parties) >= MAX_ROSTER:
+                raise Forged(f"the roster would pass its limit of {MAX_ROSTER} parties")
             if earlier is None or certificate.expires > earlier.expires:
                 held[member.name] = certificate
-            if len(held) + len(self.parties) > MAX_ROSTER:
-                raise Forged(f"the roster would pass its limit of {MAX_ROSTER} parties")
+                owners.update(dict.fromkeys(_marks(member), member))
+
+        for certificate in offered:
+            with suppress(Forged) if skip_false else nullcontext():
+                merge(certificate)
         return tuple(held.values())
 
 
-def _clash(one: Party, other: Party) -> bool:
-    return (
-        one.name.casefold() == other.name.casefold()
-        or one.signing_key == other.signing_key
-        or one.encryption_key == other.encryption_key
-    )
+def _marks(party: Party) -> set[tuple[str, str | bytes]]:
+    """What no two parties may share."""
+    return {
+        ("name", party.name.casefold()),
+        ("signing key", party.signing_key),
+        ("encryption key", party.encryption_key),
+    }
 
 
 def _roster_problems(parties: Sequence[Party]) -> Iterator[str]:

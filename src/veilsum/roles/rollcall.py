@@ -6,7 +6,6 @@ Nothing here is taken on the server's word. Members check each certificate, secr
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -131,11 +130,9 @@ class RollCall:
         return statuses
 
     def _learn(self, certificates: Iterable[Certificate]) -> None:
-        for certificate in certificates:
-            with suppress(Refused):
-                self._certificates = self._federation.merge_certificates(
-                    self._certificates, [certificate], time.time()
-                )
+        self._certificates = self._federation.merge_certificates(
+            self._certificates, certificates, time.time(), skip_false=True
+        )
 
     def _honest_maximum(self, claims: Iterable[int]) -> int:
         ordered = sorted(claims, reverse=True)
