@@ -50,7 +50,8 @@ def at_bound(length, bound, seed=0):
     return words
 
 
-LENGTHS = [13, PROJECTIONS, PROJECTIONS + 1, 1000, TILE, TILE + 1, 17 * TILE + 5]
+STRANDED = {2: 600_001, 4: 1_200_003}
+LENGTHS = [13, PROJECTIONS, PROJECTIONS + 1, 1000, TILE, TILE + 1, *STRANDED.values()]
 
 
 @pytest.mark.parametrize("length", LENGTHS)
@@ -63,7 +64,7 @@ def test_the_exact_bound_passes_and_just_over_it_fails(length, bound):
         check(Statement(length, bound), words)
 
 
-@pytest.mark.parametrize("length", [1, 2, *LENGTHS[:-1]])
+@pytest.mark.parametrize("length", [1, 2, *LENGTHS])
 @pytest.mark.parametrize("bound", [1, 2, 3, MAX_PROVED_NORM])
 def test_zero_and_single_coordinates_pass(length, bound):
     for value in (0, bound, -bound):
@@ -96,6 +97,65 @@ def test_squares_that_wrap_to_a_small_sum_fail(length, count):
     assert sum(gram.diagonal().tolist()) % PRIME == 1
     with pytest.raises(Forged):
         check(statement, words)
+
+
+def without_projections(monkeypatch):
+    monkeypatch.setattr(
+        norm._Projector,
+        "projections",
+        lambda self: np.zeros(self._statement.projections, np.uint64),
+    )
+
+
+@pytest.mark.parametrize(("strands", "strand"), [(2, 0), (2, 1), (4, 0), (4, 1), (4, 2), (4, 3)])
+def test_squares_that_wrap_within_one_strand_fail(monkeypatch, strands, strand):
+    statement = Statement(STRANDED[strands], MAX_PROVED_NORM)
+    assert statement.strands == strands
+    words = np.zeros(statement.length, np.int32)
+    words[strand::strands][:8192] = 2**24  # each is within the bound, and the squares are p + 1
+    with pytest.raises(Forged):
+        check(statement, words)
+    without_projections(monkeypatch)
+    check(statement, words)
+
+
+@pytest.mark.parametrize("strands", STRANDED)
+def test_strands_whose_squares_wrap_only_together_fail(monkeypatch, strands):
+    # The projections vouch only that no one strand wraps, so this must fail without their help.
+    without_projections(monkeypatch)
+    statement = Statement(STRANDED[strands], MAX_PROVED_NORM)
+    words = np.zeros(statement.length, np.int32)
+    words[:8192] = 2**24
+    with pytest.raises(Forged):
+        check(statement, words)
+
+
+@pytest.mark.parametrize("strands", STRANDED)
+def test_strands_that_are_each_within_the_bound_fail_together(strands):
+    words = np.zeros(STRANDED[strands], np.int32)
+    words[:2] = 1000
+    with pytest.raises(Forged):
+        check(Statement(len(words), 1000), words)
+
+
+@pytest.mark.parametrize("strands", STRANDED)
+def test_the_rows_of_a_strand_hold_the_values_that_are_projected_with_it(strands):
+    statement = Statement(STRANDED[strands], 10)
+    for strand in range(strands):
+        words = np.zeros(statement.length, np.int32)
+        words[strand::strands] = 1
+        gram, _, projections = norm._prover_sums(
+            statement, words, SEED, norm._blinds(statement, KEY)
+        )
+        only = [k == strand for k in range(strands)]
+        assert projections.reshape(PROJECTIONS, strands).any(axis=0).tolist() == only
+        assert (statement.row_sets[1:] @ gram.diagonal() > 0).tolist() == only
+
+
+@pytest.mark.parametrize("length", [1_000_000, 1_199_999, 1_200_000, 2_400_000])
+def test_the_proofs_add_little_to_a_long_upload(length):
+    groups = (length, 10_000, 10)  # parameters, buffers and metrics
+    assert sum(8 * Statement(size, MAX_PROVED_NORM).proof_length for size in groups) < 0.29 * length
 
 
 def test_a_value_that_is_no_bit_cannot_make_up_the_excess():

@@ -1,15 +1,18 @@
 """Each cheat is caught and named, and the round ends with the exact mean of the others."""
 
 import os
+import time
+from functools import partial
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.centre import CENTRE, Rig, assert_mean_of, updates
 
-from veilsum import Contribution, RoundFailed
+from veilsum import Contribution, RoundFailed, cores
 from veilsum.crypto import curve
 from veilsum.crypto.field import PRIME
+from veilsum.proofs.statement import TILE
 from veilsum.protocols.centre import bindings, member, vectors
 from veilsum.protocols.centre.messages import TURNS, Query, Submit
 from veilsum.wire.blob import Blob
@@ -25,8 +28,8 @@ def rig(request):
     return Rig(reveal=request.param)
 
 
-def assert_caught(rig, reason):
-    sent = updates()
+def assert_caught(rig, reason, size=300):
+    sent = updates(size=size)
     result = rig.sim.round(sent)
     assert_mean_of(result, sent, OTHERS)
     assert reason in result.excluded[2]
@@ -157,8 +160,9 @@ def test_bulk_of_another_size(rig, part):
     assert CHEAT not in rig.all(Query)[0].request.entries
 
 
-def test_a_ciphertext_that_is_not_reduced(rig, monkeypatch):
-    seal_tile = vectors.Envelope.seal_tile
+def send_tiles(monkeypatch, seal):
+    """The cheat seals each tile by `seal(honest, tile, values)`, and signs what comes of it."""
+    honest = vectors.Envelope.seal_tile
 
     def pack(seat, slot, *rest):
         with monkeypatch.context() as patch:
@@ -166,12 +170,57 @@ def test_a_ciphertext_that_is_not_reduced(rig, monkeypatch):
                 patch.setattr(
                     vectors.Envelope,
                     "seal_tile",
-                    lambda self, tile, values: seal_tile(self, tile, values + np.uint64(PRIME)),
+                    lambda self, tile, values: seal(partial(honest, self), tile, values),
                 )
             return PACK(seat, slot, *rest)
 
     monkeypatch.setattr(member, "_pack", pack)
+
+
+def not_reduced(honest, tile, values):
+    return honest(tile, values + np.uint64(PRIME))
+
+
+def misnumbered(honest, tile, values):
+    return honest(vectors.Tile(tile.number + 1, tile.start, tile.count), values)
+
+
+def test_a_ciphertext_that_is_not_reduced(rig, monkeypatch):
+    send_tiles(monkeypatch, not_reduced)
     assert_caught(rig, "out of range")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "spoilt", "reason"),
+    [
+        (not_reduced, {1}, "out of range"),
+        (misnumbered, {4}, "not open"),
+        (misnumbered, {0, 3}, "not open"),
+    ],
+)
+def test_tiles_that_were_added_before_a_bad_one_leave_the_sum(monkeypatch, spoil, spoilt, reason):
+    def seal(honest, tile, values):
+        return spoil(honest, tile, values) if tile.number in spoilt else honest(tile, values)
+
+    def open_slowly(self, sealed, tile):
+        # The second thread is still adding when the first finds its bad tile.
+        time.sleep(0.02 * (tile.number == 2))
+        return open_tile(self, sealed, tile)
+
+    open_tile = vectors.Envelope.open_tile
+    monkeypatch.setattr(vectors.Envelope, "open_tile", open_slowly)
+    monkeypatch.setattr(cores, "available", lambda: 2)
+    send_tiles(monkeypatch, seal)
+    assert_caught(Rig(), reason, size=4 * TILE + 1)
+
+
+def test_words_that_wrap_in_an_upload_of_several_strands(monkeypatch):
+    def wrapping_in_one_strand(words, shape):
+        words[:] = 0
+        words[[1, 5]] = 2**30
+
+    send_words(monkeypatch, wrapping_in_one_strand)
+    assert_caught(Rig(), "norm", size=1_200_000)
 
 
 def test_another_members_upload(rig):

@@ -18,13 +18,11 @@ from veilsum import (
     RoundFailed,
     Server,
 )
-from veilsum.crypto.field import PRIME
 from veilsum.encoding.job import Job
 from veilsum.encoding.tensors import flatten
 from veilsum.errors import StorageError, UnsafeRequest
 from veilsum.links.local import LocalLink
 from veilsum.proofs.statement import TILE
-from veilsum.protocols.centre import vectors
 from veilsum.protocols.centre.messages import Release, Submit
 from veilsum.roles.messages import Dismiss, HandOver, Poll
 from veilsum.wire import blob
@@ -122,14 +120,6 @@ def test_the_key_centre_adds_all_the_noise_once(reveal):
         assert noise.std() == pytest.approx(0.5, rel=0.04)
     for one, other in ((first, second), (first[:TILE], first[TILE:])):
         assert abs(np.corrcoef(one, other)[0, 1]) < 0.04
-
-
-def test_the_pad_comes_off_also_where_the_sum_wraps_around_the_field():
-    pads = [0, 1, 5, 2**31, 2**32 - 1, 2**40, PRIME - 2**31, PRIME - 5, PRIME - 1]
-    values = [0, 1, -1, 4, 5, -5, -6, 2**31 - 2, 1 - 2**31]
-    pad, words = (grid.ravel() for grid in np.meshgrid(pads, values))
-    low = vectors.low_words(((pad + words) % PRIME).astype(np.uint64))
-    assert vectors.unpad(low, pad.astype(np.uint64)).tolist() == words.tolist()
 
 
 class Batches:

@@ -1,24 +1,28 @@
 """The field loops that the norm proof and the key-centre sum spend their time in.
 
-Short inputs run in NumPy and compile nothing. `compiled` holds the same three loops for long ones.
+Short inputs run in NumPy and compile nothing. `compiled` holds the same loops for long ones.
 """
 
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from veilsum.arrays import Array, Elements
+from veilsum import memory
+from veilsum.arrays import Array, Elements, Words
 from veilsum.crypto import field
 
 LANES = 16
-"""Random bytes per value. Each of their bits says whether the value is in one subset."""
+"""Random bytes per place. Each of their bits says whether the place is in one subset."""
+STRANDS = (1, 2, 4)
+"""Wider additions are no quicker for each value."""
 _WORTH_COMPILING = 1 << 15
-_P = np.uint64(field.PRIME)
+_PRIME = field.PRIME
+_P = np.uint64(_PRIME)
 _LOW = np.uint64((1 << 32) - 1)
 _3, _29, _32, _61 = np.uint64(3), np.uint64(29), np.uint64(32), np.uint64(61)
-_BITS_OF_BYTE = ((np.arange(256)[:, None] >> np.arange(8)) & 1).astype(np.float64)
+_BITS_OF_BYTE = ((np.arange(256) >> np.arange(8)[:, None]) & 1).astype(np.float64)
 
 
 def product(left: Any, right: Any) -> Any:
@@ -40,44 +44,93 @@ def multiply(left: Elements, right: Elements) -> Elements:
 
 
 def dot(left: Elements, right: Elements) -> int:
-    if not _compiles(len(left)):
-        return field.dot(left, right)
-    low, high = _compiled().dot(left, right)
-    return (int(low) + (int(high) << 32)) % field.PRIME
+    return int(_compiled().dot(left, right)) if _compiles(len(left)) else field.dot(left, right)
 
 
-def fold(weights: Elements, rows: Elements) -> Elements:
-    """The sum of a matrix's rows, each times its weight."""
-    if _compiles(rows.shape[1]):
-        return field.reduce(_compiled().fold(weights, rows))
-    terms = product(weights[:, None], rows)
-    return _join((terms & _LOW).sum(axis=0), (terms >> _32).sum(axis=0))
+def dots(vectors: Elements, weights: Elements) -> Elements:
+    """The product of each of a matrix's rows with `weights`."""
+    if _compiles(vectors.size):
+        return cast(Elements, _compiled().dots(vectors, weights))
+    terms = product(vectors, weights)
+    return _join((terms & _LOW).sum(axis=1), (terms >> _32).sum(axis=1))
+
+
+def add_multiple(total: Elements, values: Elements, factor: int = 1) -> None:
+    """`total += factor * values`, in place."""
+    element = np.uint64(factor % field.PRIME)
+    if _compiles(len(total)):
+        _compiled().add_multiple(total, values, element)
+    else:
+        total[:] = field.reduce(total + (values if factor == 1 else product(values, element)))
+
+
+def add_words(total: Elements, words: Words) -> None:
+    """`total += words`, in place."""
+    if _compiles(len(total)):
+        _compiled().add_words(total, words)
+    else:
+        total[:] = field.add(total, field.from_signed(words))
+
+
+def from_words(words: Words) -> Elements:
+    if not _compiles(len(words)):
+        return field.from_signed(words)
+    elements = memory.empty(len(words), np.uint64)
+    _compiled().from_words(elements, words)
+    return elements
+
+
+def unpadded(low: Any, pad: Any) -> Any:
+    """The signed word x, from the low 32 bits of (x + pad) mod p.
+
+    p is -1 mod 2^32, so those bits are off by one exactly where x + pad left the range [0, p).
+    """
+    word = np.int32(low - np.int32(pad))
+    padded = np.int64(pad) + word
+    return word - (padded >= _PRIME) + (padded < 0)
+
+
+def unpad(out: Words, low: Words, pad: Elements) -> None:
+    if _compiles(len(out)):
+        _compiled().unpad(out, low, pad)
+    else:
+        out[:] = unpadded(low, pad)
 
 
 class SubsetSums:
-    """The sums of 8 * LANES random subsets of a vector that comes in pieces.
+    """The sums of 8 * LANES random subsets of each strand of a vector that comes in pieces.
 
-    A value goes into one of 256 buckets per lane, so one addition serves eight subsets.
+    A value goes into one of 256 buckets per lane, so one addition serves eight subsets. Value i
+    belongs to strand i mod `strands`. The strands share their subsets, so that the addition, as
+    one vector instruction, serves them all.
     """
 
-    def __init__(self) -> None:
-        self._buckets = np.zeros((LANES, 256), np.uint64)
+    def __init__(self, strands: int) -> None:
+        if strands not in STRANDS:
+            raise ValueError(f"no loop is compiled for {strands} strands")
+        self._strands = strands
+        self._buckets = memory.zeros(LANES * 256 * strands, np.uint64)
 
     def add(self, values: Elements, picks: Array) -> None:
-        """`picks` holds LANES bytes for each of at most 2^21 values."""
-        picks = picks.reshape(len(values), LANES)
+        """`picks` holds LANES bytes for each of at most 2^21 places: a value of each strand."""
+        strands = self._strands
+        by_place = values.reshape(-1, strands)
+        picks = picks.reshape(len(by_place), LANES)
         if _compiles(len(values)):
-            _compiled().fill_buckets(self._buckets, values, picks)
+            _compiled().fill_buckets(self._buckets, by_place, picks.ravel())
             return
         lanes = np.ascontiguousarray(picks.T, np.intp)
         low, high = (
-            np.stack([np.bincount(lane, half, 256) for lane in lanes]) for half in _halves(values)
+            np.stack([[np.bincount(lane, strand, 256) for lane in lanes] for strand in half.T], -1)
+            for half in _halves(by_place)
         )
-        self._buckets = field.add(self._buckets, _join(low, high))
+        self._buckets = field.add(self._buckets, _join(low, high).ravel())
 
     def totals(self) -> Elements:
-        low, high = (half @ _BITS_OF_BYTE for half in _halves(self._buckets))
-        return _join(low, high).ravel()
+        """A row for each subset, and a column for each strand."""
+        buckets = self._buckets.reshape(LANES, 256, self._strands)
+        low, high = (_BITS_OF_BYTE @ half for half in _halves(buckets))
+        return _join(low, high).reshape(-1, self._strands)
 
 
 def _halves(values: Elements) -> tuple[Array, Array]:

@@ -4,15 +4,18 @@ It follows PINE (Rothblum, Omri, Chen, Talwar, USENIX Security 2024). Write x as
 masks of their own, the prover sends
 
     G = X X^T and X b,   for blinds b that come from its key;
-    the bits t of trace(G), in [0, B^2], and of each projection y + W, in [0, 2W];
+    the bits t of each sum of squares q, in [0, B^2], and of each projection y + W, in [0, 2W];
     a * t,               for more such blinds a.
 
-The projections y_j = <z_j - z_0, x> rule out a sum of squares that wraps around the field. The z_j
-are vectors of zeros and ones, hashed from c and the key's commitment. For random r, s and g, the
-holder of c learns u = r^T X + b and v = s * t + a, which are uniform, and checks that
+A long x is cut into 2 or 4 strands x_k, each a set of the rows; a shorter one is its one strand.
+The sums q are those of G's diagonal, over each strand and over all. The projections
+y_jk = <z_j - z_0, x_k> rule out a strand whose squares wrap around the field, and strands of at
+most B^2 each cannot wrap together. The z_j are vectors of zeros and ones, hashed from c and the
+key's commitment. For random r, s and g, the holder of c learns u = r^T X + b and v = s * t + a,
+which are uniform, and checks that
 
     |u|^2 + |v|^2  =  r^T G r + 2 <r, X b> + <s^2, t> + 2 <s, a * t> + |b|^2 + |a|^2
-                      + <g, (trace(G), y + W) - (what their bits add up to)>.
+                      + <g, (q, y + W) - (what their bits add up to)>.
 
 The right side is linear in what is shared. A false proof passes with probability 2/p, plus 2^-127
 for each ciphertext that the prover tries; a true one fails with probability under 2^-84.
@@ -25,7 +28,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from veilsum import cores
+from veilsum import cores, memory
 from veilsum.arrays import Array, Elements, Words
 from veilsum.crypto import field
 from veilsum.crypto.hashing import derive
@@ -35,8 +38,8 @@ from veilsum.proofs import kernels
 from veilsum.proofs.statement import TILE, Statement
 
 Share: TypeAlias = Callable[[int], Elements]
-"""One verifier's share of the vector, tile by tile."""
-TILES_PER_THREAD = 8
+"""One verifier's share of the vector, tile by tile. Each tile is asked for once."""
+TILES_PER_THREAD = 2
 _LIMB_WEIGHTS = np.array([1, 1 << 16, 1 << 32, 1 << 48], np.uint64)
 
 
@@ -47,10 +50,10 @@ def prove(statement: Statement, words: Words, seed: bytes, key: bytes) -> Elemen
     """
     blinds = _blinds(statement, key)
     gram, cross, projections = _prover_sums(statement, words, seed, blinds)
-    trace = np.array([sum(gram.diagonal().tolist()) % field.PRIME], np.uint64)
+    squares = kernels.dots(statement.row_sets, gram.diagonal().copy())
     shifted = field.add(projections, np.full_like(projections, statement.reach))
     bits = np.concatenate(
-        [statement.square_range.bits(trace), statement.projection_range.bits(shifted)]
+        [statement.square_range.bits(squares), statement.projection_range.bits(shifted)]
     )
     upper = gram[np.triu_indices(statement.rows)]
     proof = np.concatenate([bits, bits * blinds[statement.columns :], upper, cross])
@@ -62,7 +65,8 @@ def answer(statement: Statement, masks: Share, seed: bytes, key: bytes, query: b
     blinds = _blinds(statement, key)
     opened, right = _measure(statement, masks, seed, _proof_masks(statement, key), query)
     right = (right - kernels.dot(blinds, blinds)) % field.PRIME
-    return np.append(field.subtract(opened, blinds), np.uint64(right))
+    kernels.add_multiple(opened, blinds, -1)
+    return np.append(opened, np.uint64(right))
 
 
 def verify(
@@ -75,7 +79,7 @@ def verify(
 ) -> None:
     """Raise `Forged` unless the vector is within the bound."""
     opened, right = _measure(statement, ciphertext, seed, proof, query)
-    opened = field.subtract(opened, answered[:-1])
+    kernels.add_multiple(opened, answered[:-1], -1)
     right += _query(statement, query).constant - int(answered[-1])
     if kernels.dot(opened, opened) != right % field.PRIME:
         raise Forged("the proof of its update's norm is false")
@@ -95,20 +99,21 @@ class _Projector:
     def __init__(self, statement: Statement, seed: bytes) -> None:
         self._statement = statement
         self._key = derive(seed, "projections", statement.length, statement.bound)
-        self._sums = kernels.SubsetSums()
+        self._sums = kernels.SubsetSums(statement.strands)
 
     def add(self, tile: int, values: Elements) -> None:
         if self._statement.is_short:
-            self._values = values
+            self._values = values[: self._statement.length]
         else:
-            picks = Stream(derive(self._key, "tile", tile)).read(kernels.LANES * len(values))
+            places = len(values) // self._statement.strands
+            picks = Stream(derive(self._key, "tile", tile)).read(kernels.LANES * places)
             self._sums.add(values, picks)
 
     def projections(self) -> Elements:
         if self._statement.is_short:
             return self._values
         totals = self._sums.totals()
-        return field.subtract(totals[1:], totals[:1])
+        return field.subtract(totals[1:], totals[:1]).ravel()
 
 
 def _prover_sums(
@@ -121,25 +126,29 @@ def _prover_sums(
     rows = statement.rows
     limbs = blinds.view(np.uint16).reshape(-1, len(_LIMB_WEIGHTS))
 
-    def over(tiles: Sequence[int]) -> tuple[Array, Elements]:
+    def over(tiles: Sequence[int]) -> tuple[Array, Array, Elements]:
         projector = _Projector(statement, seed)
-        products = np.zeros((rows + len(_LIMB_WEIGHTS),) * 2)
+        gram, cross = np.zeros((rows, rows)), np.zeros((rows, len(_LIMB_WEIGHTS)))
+        buffer = memory.empty(min(TILE, rows * statement.columns)).reshape(-1, rows)
         for tile in tiles:
-            values = words[tile * TILE : (tile + 1) * TILE]
-            projector.add(tile, field.from_signed(values))
-            matrix = statement.matrix(values)
-            tile_limbs = limbs[tile * TILE // rows :][: matrix.shape[1]]
-            stacked = np.concatenate([matrix, tile_limbs.T], dtype=np.float64)
-            products += stacked @ stacked.T
-        return products, projector.projections()
+            columns = statement.columns_of(words[tile * TILE : (tile + 1) * TILE])
+            projector.add(tile, kernels.from_words(columns.ravel()))
+            floats = buffer[: len(columns)]
+            floats[:] = columns
+            gram += floats.T @ floats
+            cross += floats.T @ limbs[tile * TILE // rows :][: len(columns)].astype(np.float64)
+        return gram, cross, projector.projections()
 
     with cores.blas_on_one_thread():
         runs = cores.spread(over, statement.tiles, least=TILES_PER_THREAD)
-    products, projections = zip(*runs, strict=True)
-    whole = np.clip(sum(products), -(2.0**62), 2.0**62).astype(np.int64)
-    elements = (whole % field.PRIME).astype(np.uint64)
-    cross = kernels.fold(_LIMB_WEIGHTS, np.ascontiguousarray(elements[rows:, :rows]))
-    return elements[:rows, :rows], cross, reduce(field.add, projections)
+    grams, crosses, projections = zip(*runs, strict=True)
+    cross = kernels.dots(_sum_of(crosses), _LIMB_WEIGHTS)
+    return _sum_of(grams), cross, reduce(field.add, projections)
+
+
+def _sum_of(parts: Sequence[Array]) -> Elements:
+    whole: Array = np.clip(np.sum(parts, axis=0), -(2.0**62), 2.0**62).astype(np.int64)
+    return (whole % field.PRIME).astype(np.uint64)
 
 
 class _Query:
@@ -148,20 +157,22 @@ class _Query:
     def __init__(self, statement: Statement, seed: bytes) -> None:
         self.r = r = field.expand(derive(seed, "rows"), statement.rows)
         self.s = s = field.expand(derive(seed, "bits"), statement.bit_count)
-        g = field.expand(derive(seed, "ranges"), 1 + statement.projections)
-        g_trace, self.g = g[:1], g[1:]
+        sets = statement.row_sets
+        g = field.expand(derive(seed, "ranges"), len(sets) + statement.projections)
+        g_squares, self.g = np.split(g, [len(sets)])
         self.constant = statement.reach * sum(self.g.tolist())
 
         place_values = np.concatenate(
             [
-                kernels.multiply(g_trace, statement.square_range.weights),
+                kernels.multiply(g_squares[:, None], statement.square_range.weights).ravel(),
                 kernels.multiply(self.g[:, None], statement.projection_range.weights).ravel(),
             ]
         )
         of_bits = field.subtract(kernels.multiply(s, s), place_values)
         i, j = np.triu_indices(statement.rows)
         pairs = kernels.multiply(r[i], r[j])
-        of_gram = field.add(pairs, np.where(i == j, g_trace, pairs))
+        of_diagonal = kernels.dots(sets.T.copy(), g_squares)
+        of_gram = field.add(pairs, np.where(i == j, of_diagonal[i], pairs))
         self.of_proof = np.concatenate([of_bits, field.add(s, s), of_gram, field.add(r, r)])
 
 
@@ -173,20 +184,16 @@ def _measure(
 ) -> tuple[Elements, int]:
     """One verifier's shares of (u, v) and of the check's right side, all without the blinds."""
     query = _query(statement, query_seed)
+    opened = memory.empty(statement.columns + statement.bit_count, np.uint64)
 
-    def over(tiles: Sequence[int]) -> tuple[Elements, Elements]:
-        projector, folded = _Projector(statement, seed), []
+    def over(tiles: Sequence[int]) -> Elements:
+        projector = _Projector(statement, seed)
         for tile in tiles:
-            values = share(tile)
-            projector.add(tile, values)
-            folded.append(kernels.fold(query.r, statement.matrix(values)))
-        return np.concatenate(folded), projector.projections()
+            columns = statement.columns_of(share(tile))
+            projector.add(tile, columns.ravel())
+            opened[tile * TILE // statement.rows :][: len(columns)] = kernels.dots(columns, query.r)
+        return projector.projections()
 
-    folded, projections = zip(
-        *cores.spread(over, statement.tiles, least=TILES_PER_THREAD), strict=True
-    )
-    opened = np.concatenate([*folded, kernels.multiply(query.s, proof[: statement.bit_count])])
-    right = kernels.dot(query.of_proof, proof) + kernels.dot(
-        query.g, reduce(field.add, projections)
-    )
-    return opened, right
+    projections = reduce(field.add, cores.spread(over, statement.tiles, least=TILES_PER_THREAD))
+    opened[statement.columns :] = kernels.multiply(query.s, proof[: statement.bit_count])
+    return opened, kernels.dot(query.of_proof, proof) + kernels.dot(query.g, projections)

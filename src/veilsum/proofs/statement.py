@@ -7,18 +7,19 @@ import numpy as np
 
 from veilsum.arrays import Array, Elements
 from veilsum.crypto.field import PRIME
-from veilsum.crypto.streams import BLOCK_BYTES
 from veilsum.errors import InputError
-from veilsum.proofs.kernels import LANES
+from veilsum.proofs.kernels import LANES, STRANDS
 
-TILE = BLOCK_BYTES // 8
-"""The values that are worked on at a time."""
+TILE = 1 << 17
+"""The values that are worked on at a time. With fewer, threads would queue for the GIL."""
 PROJECTIONS = 8 * LANES - 1
 SPREAD = 8
 """An honest projection lies within this many bounds of zero."""
 MAX_LENGTH = 1 << 32
 _WRAP_MARGIN = 59
 _MAX_ROWS = 64
+_SHORTEST_STRAND = 300_000
+"""A strand adds 60 kB to the proof, which this keeps to a fifth of a byte for each value."""
 
 
 class Range:
@@ -60,9 +61,27 @@ class Statement:
         """Then the values stand in for the projections."""
         return self.length <= PROJECTIONS
 
+    @cached_property
+    def strands(self) -> int:
+        """Value i is in strand i mod this. Each strand is projected on its own."""
+        return max(
+            count for count in STRANDS if count == 1 or count * _SHORTEST_STRAND <= self.length
+        )
+
     @property
     def projections(self) -> int:
-        return min(self.length, PROJECTIONS)
+        return min(self.length, PROJECTIONS) * self.strands
+
+    @cached_property
+    def row_sets(self) -> Elements:
+        """Zeros and ones: the sets of rows whose squares must each add up to at most bound^2.
+
+        First all rows. Then each strand's, since sums that do not wrap alone could wrap together.
+        """
+        sets = [np.ones(self.rows, bool)]
+        if self.strands > 1:
+            sets += [np.arange(self.rows) % self.strands == k for k in range(self.strands)]
+        return np.array(sets, np.uint64)
 
     @property
     def reach(self) -> int:
@@ -77,15 +96,16 @@ class Statement:
     def square_range(self) -> Range:
         return Range(self.bound**2)
 
-    @property
+    @cached_property
     def bit_count(self) -> int:
-        return self.projections * len(self.projection_range) + len(self.square_range)
+        of_squares = len(self.row_sets) * len(self.square_range)
+        return of_squares + self.projections * len(self.projection_range)
 
     @property
     def tiles(self) -> range:
         return range(-(-self.length // TILE))
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """The proof grows with the square of the rows, and the answer with the columns."""
         return min(_MAX_ROWS, 1 << self.length.bit_length() // 3)
@@ -102,8 +122,8 @@ class Statement:
     def answer_length(self) -> int:
         return self.columns + self.bit_count + 1
 
-    def matrix(self, tile: Array) -> Array:
-        """A tile's columns of the matrix, with zeros to fill the last."""
+    def columns_of(self, tile: Array) -> Array:
+        """A tile's columns of the matrix, one after the other, with zeros to fill the last."""
         if missing := -len(tile) % self.rows:
             tile = np.concatenate([tile, np.zeros(missing, tile.dtype)])
-        return tile.reshape(self.rows, -1)
+        return tile.reshape(-1, self.rows)

@@ -1,12 +1,11 @@
 """What each key, box and signature of the key-centre sum is bound to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from veilsum.crypto import curve
 from veilsum.crypto.hashing import derive, digest
 from veilsum.protocols.contract import Seat
-from veilsum.wire.blob import Blob
 
 ROUND_KEY = "server's round key"
 AUXILIARY = "auxiliary data"
@@ -33,9 +32,9 @@ class Slot:
         return digest("transcript", self.context("transcript"), commitment, sealed_digest)
 
 
-def sealed_digest(cover: bytes, ciphertext: Blob) -> bytes:
+def sealed_digest(cover: bytes, tile_digests: Sequence[bytes]) -> bytes:
     """A hash of the sealed bytes: one of the ciphertext would let the key centre test a guess."""
-    return digest("sealed upload", cover, ciphertext.digest())
+    return digest("sealed upload", cover, tile_digests)
 
 
 def weighted_list(seat: Seat, names: Iterable[str]) -> list[tuple[str, float]]:

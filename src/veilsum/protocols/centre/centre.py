@@ -127,13 +127,13 @@ def _blend(seat: Seat, round: int) -> int:
 
 
 def _probe(seat: Seat, round: int, tiling: Tiling, blend: int) -> Blob:
-    keys = bindings.tag_keys(seat.secret, seat.federation.run, round)
-    weights = np.array([1, blend], np.uint64)
+    r1, r2 = bindings.tag_keys(seat.secret, seat.federation.run, round)
     writer = BlobWriter(8 * (tiling.words + tiling.spare.count))
 
     def write(tile: Tile) -> None:
-        rows = np.stack([vectors.stream(key, tile) for key in keys])
-        writer.write(8 * tile.start, kernels.fold(weights, rows))
+        probe = vectors.stream(r1, tile)
+        kernels.add_multiple(probe, vectors.stream(r2, tile), blend)
+        writer.write(8 * tile.start, probe)
 
     tiling.each(write)
     write(tiling.spare)
@@ -163,19 +163,19 @@ def release(ledger: Ledger, seat: Seat, request: Settle, shape: Shape) -> tuple[
     pad_key = bindings.pad_key(seat.secret, view)
     writer = BlobWriter(8 * tiling.words)
 
-    def write(tile: Tile) -> list[int]:
+    def write(tile: Tile) -> int:
         masks = vectors.sum_streams(mask_keys, tile)
         if shape.noise is not None:
             noise = np.zeros(tile.count, np.int32)
             add_noise(noise, shape.noise)
-            masks = field.subtract(masks, field.from_signed(noise))
+            kernels.add_words(masks, -noise)
         tag = kernels.dot(vectors.stream(r2, tile), masks)
         if policy.sealed:
-            masks = field.subtract(masks, vectors.stream(pad_key, tile))
+            kernels.add_multiple(masks, vectors.stream(pad_key, tile), -1)
         writer.write(8 * tile.start, masks)
-        return [tag]
+        return tag
 
-    [tag_of_masks] = tiling.each(write)
+    tag_of_masks = sum(tiling.each(write))
     tag = (sum(ledger.held[name].tag for name in names) - tag_of_masks) % field.PRIME
     signature = seat.identity.sign(bindings.RELEASE, view, bindings.weighted_list(seat, names), tag)
     return Ledger(ledger.round, TURNS, view), Settled(writer.finish(), tag, signature)

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from veilsum import memory
 from veilsum.arrays import Words
 from veilsum.crypto import curve, field
+from veilsum.crypto.hashing import digest_bulk
 from veilsum.crypto.identity import seal, verify
 from veilsum.crypto.streams import fresh_key
 from veilsum.encoding.shape import Shape
@@ -69,17 +71,20 @@ def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -
     tag_keys = bindings.tag_keys(seat.secret, seat.federation.run, request.order.round)
     writer = BlobWriter(tiling.sealed_bytes)
 
-    def encrypt(tile: Tile) -> list[int]:
-        c = field.add(field.from_signed(words[tile.span]), vectors.stream(mask_key, tile))
-        writer.write(tile.sealed_start, envelope.seal_tile(tile, c))
-        return [kernels.dot(vectors.stream(r, tile), c) for r in tag_keys]
+    def encrypt(tile: Tile) -> tuple[bytes, int, int]:
+        c = vectors.stream(mask_key, tile)
+        kernels.add_words(c, words[tile.span])
+        first, second = (kernels.dot(vectors.stream(r, tile), c) for r in tag_keys)
+        sealed = envelope.seal_tile(tile, c)
+        writer.write(tile.sealed_start, sealed)
+        return digest_bulk([sealed.data]), first, second
 
+    digests, *tags = zip(*tiling.each(encrypt), strict=True)
     first, second = (
-        (tag + kernels.dot(vectors.stream(r, tiling.spare), spare)) % field.PRIME
-        for r, tag in zip(tag_keys, tiling.each(encrypt), strict=True)
+        (sum(parts) + kernels.dot(vectors.stream(r, tiling.spare), spare)) % field.PRIME
+        for r, parts in zip(tag_keys, tags, strict=True)
     )
-    ciphertext = writer.finish()
-    transcript = slot.transcript(commitment, bindings.sealed_digest(sealed_cover, ciphertext))
+    transcript = slot.transcript(commitment, bindings.sealed_digest(sealed_cover, digests))
 
     proofs, start = [], 0
     for group, statement in enumerate(vectors.statements(seat, slot.name, shape)):
@@ -91,7 +96,7 @@ def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -
     return Parcel(
         commitment,
         sealed_cover,
-        ciphertext,
+        writer.finish(),
         envelope.seal_proof(np.concatenate(proofs)),
         _seal_auxiliary(seat, slot, transcript, auxiliary),
     )
@@ -124,16 +129,17 @@ def open_result(state: CentreState, seat: Seat, result: Release) -> Opened:
     def open_words() -> Words:
         _, r2 = bindings.tag_keys(seat.secret, federation.run, result.position[0])
         pad_key = bindings.pad_key(seat.secret, result.view)
-        words = np.empty(tiling.words, np.int32)
+        words = memory.empty(tiling.words, np.int32)
 
-        def open_tile(tile: Tile) -> list[int]:
-            part = result.words.array(np.int32, tile.start, tile.count)
+        def open_tile(tile: Tile) -> int:
+            low, part = result.words.array(np.int32, tile.start, tile.count), words[tile.span]
             if federation.policy.sealed:
-                part = vectors.unpad(part, vectors.stream(pad_key, tile))
-            words[tile.span] = part
-            return [kernels.dot(vectors.stream(r2, tile), field.from_signed(part))]
+                kernels.unpad(part, low, vectors.stream(pad_key, tile))
+            else:
+                part[:] = low
+            return kernels.dot(vectors.stream(r2, tile), kernels.from_words(part))
 
-        [tag] = tiling.each(open_tile)
+        tag = sum(tiling.each(open_tile))
         tag += kernels.dot(vectors.stream(r2, tiling.spare), np.array(result.spare, np.uint64))
         if tag % field.PRIME != result.tag:
             raise SumRejected("the result is not the sum of the listed uploads: its tag is false")

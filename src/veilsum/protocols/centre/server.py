@@ -2,14 +2,14 @@
 
 1. Members upload c = x + masks, with a commitment to the masks' key, a proof and two tags.
 2. The key centre opens the commitments, and answers for its share of each proof and tag.
-3. The server finishes those checks and adds up what passes. The others may try once more.
+3. The server finishes those checks and keeps what passes in its sum. The others may try once more.
 4. The key centre releases the sum of the listed members' masks.
 """
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -44,7 +44,8 @@ from veilsum.wire.blob import Blob, Shelf
 from veilsum.wire.codec import Packet
 from veilsum.wire.courier import Courier, Exclusion
 
-_CACHED_TILES = 8
+_SHELF_BYTES, _SHELF_UPLOADS = 1 << 26, 3
+"""The shelf's memory, whatever the cohort: these bytes, and room for so many uploads more."""
 _OTHER_VIEW = "it holds another model, scale or shared secret than most members"
 
 
@@ -114,7 +115,7 @@ class _Sum:
         signature = self._seat.identity.sign(bindings.ROUND_KEY, fingerprint, self._order, key)
         submit = {want: Submit(self._order, key, signature, turn, want) for want in (False, True)}
         requests = {name: submit[name in wanted] for name in asked}
-        uploads, shelf = {}, Shelf()
+        uploads, shelf = {}, Shelf(_SHELF_BYTES + _SHELF_UPLOADS * self._tiling.sealed_bytes)
         for name, reply in self._courier.ask("upload", requests, Submitted):
             self.bases[name] = reply.basis
             if name not in wanted:
@@ -132,7 +133,7 @@ class _Sum:
         claims = vectors.statements(self._seat, name, self._shape)
         parcel.ciphertext.expect(self._tiling.sealed_bytes, "its ciphertext")
         parcel.proof.expect(Envelope.proof_bytes(sum(s.proof_length for s in claims)), "its proof")
-        digest = bindings.sealed_digest(parcel.cover, parcel.ciphertext)
+        digest = bindings.sealed_digest(parcel.cover, self._tiling.digests(parcel.ciphertext))
         entry = Entry(parcel.commitment, digest, parcel.auxiliary)
         return _Upload(entry, parcel.cover, shelf.keep(parcel.ciphertext), shelf.keep(parcel.proof))
 
@@ -172,31 +173,36 @@ class _Sum:
         plaintext = self.round_key.unseal(upload.cover, slot.context("cover"))
         cover: Cover = codec.decode(Packet(plaintext), Cover)
         envelope, spare = Envelope(cover.key), np.array(cover.spare, np.uint64)
-        # Three passes follow, and a small upload is opened for the first alone.
-        read = lru_cache(_CACHED_TILES)(partial(envelope.open_tile, upload.ciphertext))
+        claims = vectors.statements(self._seat, slot.name, self._shape)
+        proofs = envelope.open_proof(upload.proof, sum(s.proof_length for s in claims))
+        transcript = slot.transcript(upload.entry.commitment, upload.entry.sealed_digest)
+        expected, answered = np.split(answers.array(np.uint64), [1])
+        read = partial(envelope.open_tile, upload.ciphertext)
+        added: dict[Tile, int] = {}
 
         def probe(tile: Tile, values: Elements) -> int:
             return kernels.dot(reply.probe.array(np.uint64, tile.start, tile.count), values)
 
-        [tag] = self._tiling.each(lambda tile: [probe(tile, read(tile))])
-        [expected] = answers.array(np.uint64, 0, 1).tolist()
-        if (tag + probe(self._tiling.spare, spare)) % field.PRIME != expected:
-            raise Forged("the tag of its ciphertext is false")
+        def take(tile: Tile) -> Elements:
+            """The proof's pass serves the tag and the sum too, so a tile is opened once."""
+            values = read(tile)
+            added[tile] = probe(tile, values)
+            kernels.add_multiple(self._total[tile.span], values)
+            return values
 
-        claims = vectors.statements(self._seat, slot.name, self._shape)
-        proofs = envelope.open_proof(upload.proof, sum(s.proof_length for s in claims))
-        transcript = slot.transcript(upload.entry.commitment, upload.entry.sealed_digest)
-        answered = answers.array(np.uint64, 1)
-        for group, statement in enumerate(claims):
-            proof, proofs = np.split(proofs, [statement.proof_length])
-            answer, answered = np.split(answered, [statement.answer_length])
-            seed, query = for_group(transcript, group), for_group(reply.query, group)
-            norm.verify(statement, self._tiling.share(group, read), seed, proof, query, answer)
-
-        def add(tile: Tile) -> None:
-            self._total[tile.span] = field.add(self._total[tile.span], read(tile))
-
-        self._tiling.each(add)
+        try:
+            for group, statement in enumerate(claims):
+                proof, proofs = np.split(proofs, [statement.proof_length])
+                answer, answered = np.split(answered, [statement.answer_length])
+                seed, query = for_group(transcript, group), for_group(reply.query, group)
+                norm.verify(statement, self._tiling.share(group, take), seed, proof, query, answer)
+            tag = sum(added.values()) + probe(self._tiling.spare, spare)
+            if tag % field.PRIME != int(expected[0]):
+                raise Forged("the tag of its ciphertext is false")
+        except Refused:
+            for tile in added:
+                kernels.add_multiple(self._total[tile.span], read(tile), -1)
+            raise
         self._spare = field.add(self._spare, spare)
 
     def release(self, call: Call) -> tuple[Words, Release]:
@@ -204,13 +210,13 @@ class _Sum:
         names = tuple(sorted(self.admitted))
         reply = self._courier.ask_centre("release", self._centre, Settle(call, names), Settled)
         self._expect_of_centre(reply.masks, 8 * self._tiling.words)
-        federation, words = self._seat.federation, np.empty(self._tiling.words, np.int32)
+        federation, words = self._seat.federation, memory.empty(self._tiling.words, np.int32)
 
         def unmask(tile: Tile) -> None:
-            masks = reply.masks.array(np.uint64, tile.start, tile.count)
-            part = field.subtract(self._total[tile.span], masks)
-            sealed = federation.policy.sealed
-            words[tile.span] = vectors.low_words(part) if sealed else field.to_signed(part)
+            part = self._total[tile.span]
+            kernels.add_multiple(part, reply.masks.array(np.uint64, tile.start, tile.count), -1)
+            # The copy keeps the low 32 bits.
+            words[tile.span] = part if federation.policy.sealed else field.to_signed(part)
 
         self._tiling.each(unmask)
         view, spare = call.view(federation.fingerprint), (int(self._spare[0]), int(self._spare[1]))

@@ -3,23 +3,26 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from veilsum import cores
-from veilsum.arrays import Elements, Words
+from veilsum import cores, memory
+from veilsum.arrays import Array, Elements
 from veilsum.crypto import field
-from veilsum.crypto.hashing import derive, derive_each
+from veilsum.crypto.hashing import derive, digest_bulk
 from veilsum.crypto.streams import counter_nonce
 from veilsum.encoding.shape import Shape
 from veilsum.errors import Forged
+from veilsum.proofs import kernels
 from veilsum.proofs.norm import TILES_PER_THREAD, Share
 from veilsum.proofs.statement import TILE, Statement
 from veilsum.protocols.contract import Seat
 from veilsum.wire.blob import Blob
 
+Value = TypeVar("Value")
 _SEAL_BYTES = 16
 
 
@@ -36,6 +39,9 @@ class Tile:
     @property
     def sealed_start(self) -> int:
         return 8 * self.start + _SEAL_BYTES * self.number
+
+    def sealed_in(self, ciphertext: Blob) -> memoryview:
+        return ciphertext.read(self.sealed_start, 8 * self.count + _SEAL_BYTES)
 
 
 class Tiling:
@@ -62,11 +68,13 @@ class Tiling:
     def share(self, group: int, read: Callable[[Tile], Elements]) -> Share:
         return lambda tile: read(self.tiles[self._firsts[group] + tile])
 
-    def each(self, work: Callable[[Tile], Sequence[int] | None]) -> list[int]:
-        """Call `work` on every tile, over the cores, and add up the field elements it returns."""
+    def each(self, work: Callable[[Tile], Value]) -> list[Value]:
+        """Call `work` on every tile, over the cores, and return the values in order."""
         runs = cores.spread(lambda run: [*map(work, run)], self.tiles, least=TILES_PER_THREAD)
-        parts = (part for run in runs for part in run if part)
-        return [sum(column) % field.PRIME for column in zip(*parts, strict=True)]
+        return [value for run in runs for value in run]
+
+    def digests(self, ciphertext: Blob) -> list[bytes]:
+        return self.each(lambda tile: digest_bulk([tile.sealed_in(ciphertext)]))
 
 
 _statement = lru_cache(maxsize=64)(Statement)
@@ -82,24 +90,11 @@ def stream(key: bytes, tile: Tile) -> Elements:
     return field.expand(derive(key, "tile", tile.number), tile.count)
 
 
-def sum_streams(keys: Iterable[bytes], tile: Tile) -> Elements:
-    return field.sum_streams(derive_each(keys, "tile", tile.number), tile.count)
-
-
-def low_words(elements: Elements) -> Words:
-    return elements.astype(np.uint32).view(np.int32)
-
-
-def unpad(low: Words, pad: Elements) -> Words:
-    """The signed words x, from the low 32 bits of (x + pad) mod p.
-
-    p is -1 mod 2^32, so those bits are off by one exactly where x + pad left the range [0, p).
-    """
-    words = low - low_words(pad)
-    padded = pad.view(np.int64) + words
-    words -= padded >= field.PRIME
-    words += padded < 0
-    return words
+def sum_streams(keys: Sequence[bytes], tile: Tile) -> Elements:
+    total = stream(keys[0], tile)
+    for key in keys[1:]:
+        kernels.add_multiple(total, stream(key, tile))
+    return total
 
 
 class Envelope:
@@ -109,15 +104,14 @@ class Envelope:
         self._tiles = AESGCM(derive(key, "ciphertext"))
         self._proof = AESGCM(derive(key, "proof"))
 
-    def seal_tile(self, tile: Tile, values: Elements) -> bytes:
-        return self._tiles.encrypt(counter_nonce(tile.number), values.data.cast("B"), None)
+    def seal_tile(self, tile: Tile, values: Elements) -> Array:
+        return _seal(self._tiles, tile.number, values)
 
     def open_tile(self, sealed: Blob, tile: Tile) -> Elements:
-        data = sealed.read(tile.sealed_start, 8 * tile.count + _SEAL_BYTES)
-        return _open(self._tiles, tile.number, data, tile.count)
+        return _open(self._tiles, tile.number, tile.sealed_in(sealed), tile.count)
 
     def seal_proof(self, proof: Elements) -> Blob:
-        return Blob(self._proof.encrypt(counter_nonce(0), proof.data.cast("B"), None))
+        return Blob(_seal(self._proof, 0, proof))
 
     def open_proof(self, sealed: Blob, count: int) -> Elements:
         return _open(self._proof, 0, sealed.read(0, len(sealed)), count)
@@ -127,8 +121,16 @@ class Envelope:
         return 8 * count + _SEAL_BYTES
 
 
+def _seal(cipher: AESGCM, number: int, values: Elements) -> Array:
+    sealed = memory.empty(values.nbytes + _SEAL_BYTES, np.uint8)
+    cipher.encrypt_into(counter_nonce(number), values.data.cast("B"), None, sealed.data)
+    return sealed
+
+
 def _open(cipher: AESGCM, number: int, data: memoryview, count: int) -> Elements:
+    plain = memory.empty(8 * count, np.uint8).data
     try:
-        return field.parse(cipher.decrypt(counter_nonce(number), data, None), count)
+        cipher.decrypt_into(counter_nonce(number), data, None, plain)
     except InvalidTag:
         raise Forged("its upload does not open under the server's round key") from None
+    return field.parse(plain, count)
