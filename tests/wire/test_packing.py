@@ -12,7 +12,7 @@ def test_every_width_comes_back_from_the_stated_size(count):
         values[0] = (1 << width) - 1
         data = b"".join(plane.tobytes() for plane in pack(values, width))
         assert len(data) == packed_size(count, width) < count * width / 8 + 7
-        assert unpack(data, count, width).tolist() == values.tolist()
+        assert unpack(data, count, width, np.int64).tolist() == values.tolist()
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("u1", 8), ("u2", 11), ("u4", 24), ("u4", 29)])

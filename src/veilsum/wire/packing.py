@@ -41,7 +41,7 @@ def pack(values: Array, width: int) -> list[Array]:
     return planes + [np.packbits(rest & 1 << bit) for bit in range(width % 8)]
 
 
-def unpack(data: Buffer, count: int, width: int, dtype: DTypeLike = np.int64) -> Array:
+def unpack(data: Buffer, count: int, width: int, dtype: DTypeLike) -> Array:
     """New values of a type that holds `width` bits, from `packed_size(count, width)` bytes."""
     (_, lowest), *higher = _planes(width)
     low = np.frombuffer(data, lowest, count)
