@@ -25,11 +25,13 @@ def normal_updates(members, parameters, seed=0):
     return [[0.1 * rng.standard_normal(parameters, np.float32)] for _ in range(members)]
 
 
-def check_mean(result, updates):
+def check_mean(result, updates, weights=None):
     """Each tensor of a list is the plain mean of those included, within the stated bound."""
+    weights = weights or [1] * len(updates)
+    weight = sum(weights[member] for member in result.included)
     for index, (mean, bound) in enumerate(zip(result.mean, result.error_bound, strict=True)):
         expected = np.zeros(mean.shape)
         for member in result.included:
-            expected += updates[member][index]
-        if np.abs(mean - expected / len(result.included)).max(initial=0) > bound:
+            expected += np.float64(weights[member]) * updates[member][index]
+        if np.abs(mean - expected / weight).max(initial=0) > bound:
             raise AssertionError(f"tensor {index} of the mean is wrong")

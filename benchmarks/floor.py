@@ -4,16 +4,19 @@ import timeit
 from functools import cache
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from veilsum.ciphers.choose import choose_cipher
 from veilsum.crypto import streams
 from veilsum.crypto.identity import Identity, verify
+from veilsum.protocols.peer.graph import degree
 
 
 @cache
 def _unit_costs():
     """Seconds for: a byte of keystream, a byte copied, a key agreement, a signature check."""
-    stream, out = streams.Stream(bytes(32)), streams.scratch().data
+    aes = Cipher(algorithms.AES(bytes(range(64))), modes.XTS(bytes(16))).encryptor()
+    block, out = bytes(streams.BLOCK_BYTES), streams.scratch().data
     source, target = np.ones((2, 1 << 23), np.uint8)
     identity = Identity.generate("floor")
     signature = identity.sign("floor")
@@ -22,7 +25,7 @@ def _unit_costs():
         return min(timeit.repeat(work, number=20, repeat=5)) / 20
 
     return (
-        best(lambda: stream.fill(0, streams.BLOCK_BYTES, out)) / streams.BLOCK_BYTES,
+        best(lambda: aes.update_into(block, out)) / streams.BLOCK_BYTES,
         best(lambda: np.copyto(target, source)) / len(source),
         best(lambda: identity.exchange.agree(identity.encryption_key)),
         best(lambda: verify(identity.signing_key, signature, "floor")),
@@ -41,11 +44,11 @@ def seconds(policy, parameters):
     if policy.uses_centre:  # a mask at both ends, and the tags' vectors at member and key centre
         return memory + 8 * parameters * (5 * n + 2) * aes + n * (4 * agreement + 3 * check)
     name = "lattice" if (policy.protocol, policy.cipher) == ("multikey", "auto") else policy.cipher
-    openers = n if policy.sealed else 1
+    openers, pairs = n if policy.sealed else 1, n * degree(n, policy)
     if name == "curve":  # a multiplication to encrypt, and one to decrypt
         bulk = parameters * (n + openers) * agreement
     elif choose_cipher(name, parameters, policy.bits, n):  # the public polynomials
         bulk = 8 * parameters * (n + openers) * aes
     else:
-        bulk = policy.bits / 8 * parameters * (n * n + n + 4 * n * policy.sealed) * aes
-    return memory + bulk + n * (n - 1) * (2 * agreement + check)
+        bulk = policy.bits / 8 * parameters * (pairs + 2 * n + 4 * n * policy.sealed) * aes
+    return memory + bulk + n * (n - 1) * (agreement + check) + pairs * agreement

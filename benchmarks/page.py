@@ -37,6 +37,8 @@ def _case(row):
     title = f"{row['members']} x {_count(row['parameters'])}"
     if row["dropouts"]:
         title += f", {row['dropouts'] / row['members']:.0%} drop"
+    if row["weighted"]:
+        title += ", weighted"
     return title if row["protocol"] == "masking" else f"{title}, {row['protocol']}"
 
 

@@ -7,8 +7,9 @@ from statistics import median
 from benchmarks.common import check_mean, cpu_seconds, in_new_process, normal_updates
 from veilsum import Simulation
 
-CASES = [  # members, parameters, dropouts, Flower's neighbours, our protocol
+CASES = [  # members, parameters, dropouts, Flower's neighbours, our protocol, weighted
     (10, 1_000_000, 0, None, "masking"),
+    (10, 1_000_000, 0, None, "masking", True),
     (20, 1_000_000, 6, None, "masking"),
     (5, 11_000_000, 0, None, "masking"),
     (100, 100_000, 10, 21, "masking"),
@@ -16,14 +17,18 @@ CASES = [  # members, parameters, dropouts, Flower's neighbours, our protocol
 ]
 
 
-def _rounds(members, parameters, dropouts, protocol, count):
+def _weights(members, weighted):
+    return [100 + 37 * member for member in range(members)] if weighted else None
+
+
+def _rounds(members, parameters, dropouts, protocol, count, weights=None):
     """Each round's seconds and cost. The first includes making the keys and the federation."""
     drop = dict.fromkeys(range(members - dropouts, members), "upload")
     set_up, simulation = cpu_seconds(lambda: Simulation(members, protocol=protocol))
     for seed in range(count):
         updates = normal_updates(members, parameters, seed)
-        seconds, result = cpu_seconds(lambda u=updates: simulation.round(u, drop=drop))
-        check_mean(result, updates)
+        seconds, result = cpu_seconds(lambda u=updates: simulation.round(u, weights, drop=drop))
+        check_mean(result, updates, weights)
         yield seconds + (0 if seed else set_up), result.cost
         del result
 
@@ -32,20 +37,19 @@ def _ours(*case):
     return list(_rounds(*case))
 
 
-def _flowers(members, parameters, dropouts, neighbours, count):
+def _flowers(members, parameters, dropouts, neighbours, count, weights):
     from benchmarks import secaggplus
 
     updates = normal_updates(members, parameters)
-    return [
-        secaggplus.measure(updates, neighbours=neighbours, dropouts=dropouts) for _ in range(count)
-    ]
+    options = {"neighbours": neighbours, "dropouts": dropouts, "weights": weights}
+    return [secaggplus.measure(updates, **options) for _ in range(count)]
 
 
-def compare(members, parameters, dropouts, neighbours, protocol, repeats):
+def compare(members, parameters, dropouts, neighbours, protocol, weighted=False, *, repeats):
     """Each side starts in a new process, so that both first rounds pay for fresh memory."""
-    size = members, parameters, dropouts
-    (first, _), *steady = in_new_process(_ours, *size, protocol, 2 + 2 * repeats)
-    peer_first, *peers = in_new_process(_flowers, *size, neighbours, 1 + repeats)
+    size, weights = (members, parameters, dropouts), _weights(members, weighted)
+    (first, _), *steady = in_new_process(_ours, *size, protocol, 2 + 2 * repeats, weights)
+    peer_first, *peers = in_new_process(_flowers, *size, neighbours, 1 + repeats, weights)
     cost = steady[-1][1]
     return {
         "members": members,
@@ -53,6 +57,7 @@ def compare(members, parameters, dropouts, neighbours, protocol, repeats):
         "dropouts": dropouts,
         "neighbours": neighbours,
         "protocol": protocol,
+        "weighted": weighted,
         "first_seconds": first,
         "seconds": median(seconds for seconds, _ in steady),
         "server_seconds": median(cost.server_seconds for _, cost in steady),
@@ -93,18 +98,19 @@ def cores(quick=False):
 
 
 def largest_cohort(quick=False):
-    """The first round, set-up included, with 30% dropping before they upload."""
+    """The first round, set-up included, and the next, with 30% dropping before they upload."""
     from benchmarks import secaggplus
 
     members, parameters = (50, 1_000) if quick else (1_000, 100_000)
     dropouts = 3 * members // 10
-    [(seconds, cost)] = _rounds(members, parameters, dropouts, "masking", 1)
+    (seconds, cost), (steady, _) = _rounds(members, parameters, dropouts, "masking", 2)
     peer = secaggplus.measure(normal_updates(members, parameters), neighbours=21, dropouts=dropouts)
     return [
         {
             "members": members,
             "parameters": parameters,
             "seconds": seconds,
+            "steady_seconds": steady,
             "member_seconds": cost.member_seconds,
             "server_seconds": cost.server_seconds,
             "peer_seconds": peer["total_seconds"],
@@ -124,8 +130,8 @@ def narrow():
 
 def run(quick=False):
     if quick:
-        return [compare(10, 10_000, 1, None, "masking", 1)]
-    return [compare(*case, 3) for case in CASES]
+        return [compare(10, 10_000, 1, None, "masking", repeats=1)]
+    return [compare(*case, repeats=3) for case in CASES]
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ PRIME = 65_521
 SECRET_ELEMENTS = 17
 SECRET_BYTES = 2 * SECRET_ELEMENTS
 _GENERATOR = 17
+_STACK_ROWS = 4
 
 
 def _uniform(count: int) -> Array:
@@ -45,9 +46,11 @@ def _tables() -> tuple[Array, Array]:
 
 @lru_cache(maxsize=2)
 def _vandermonde(holders: int, threshold: int) -> Array:
+    """In stacks of a few rows: BLAS would start threads of its own for one large product."""
     powers, logarithms = _tables()
-    exponents = np.outer(logarithms[1 : holders + 1], np.arange(threshold)) % (PRIME - 1)
-    return np.asarray(powers[exponents], np.float64)
+    points = np.arange(holders + -holders % _STACK_ROWS) + 1
+    exponents = np.outer(logarithms[points], np.arange(threshold)) % (PRIME - 1)
+    return np.asarray(powers[exponents], np.float64).reshape(-1, _STACK_ROWS, threshold)
 
 
 def split(secrets: bytes, threshold: int, holders: int) -> Array:
@@ -56,8 +59,8 @@ def split(secrets: bytes, threshold: int, holders: int) -> Array:
     coefficients = np.empty((len(constants), threshold))
     coefficients[:, 0] = constants
     coefficients[:, 1:] = _uniform(coefficients[:, 1:].size).reshape(len(constants), -1)
-    values = np.einsum("ht,st->hs", _vandermonde(holders, threshold), coefficients)
-    return np.asarray(values.astype(np.int64) % PRIME, np.uint16)
+    values = (_vandermonde(holders, threshold) @ coefficients.T).reshape(-1, len(constants))
+    return np.asarray(values[:holders].astype(np.int64) % PRIME, np.uint16)
 
 
 def combine(holders: Sequence[int], shares: Array) -> bytes:

@@ -21,6 +21,7 @@ from veilsum.ciphers.lattice import LatticeCipher
 from veilsum.crypto.streams import add_streams, fresh_key
 from veilsum.federation.policy import Policy, Settings
 from veilsum.proofs.tag import Tagger
+from veilsum.protocols.peer import graph
 from veilsum.simulation.simulation import Simulation
 from veilsum.wire.codec import Packet
 from veilsum.wire.link import Link, Missing
@@ -96,8 +97,9 @@ def _bulk(policy: Policy, parameters: int) -> RoundCost:
     if cipher is None:
         size = packed_size(parameters, policy.bits)
         masked = words.astype(np.min_scalar_type((1 << policy.bits) - 1))
-        keys = [fresh_key() for _ in range(min(policy.capacity, _SAMPLE_MEMBERS))]
-        seconds = _fastest(lambda: add_streams(masked, keys)) * policy.capacity / len(keys)
+        masks = 1 + graph.degree(policy.capacity, policy)
+        keys = [fresh_key() for _ in range(min(masks, _SAMPLE_MEMBERS))]
+        seconds = _fastest(lambda: add_streams(masked, keys)) * masks / len(keys)
     else:
         size = cipher.size + 8 * cipher.key_length
         small = (CurveCipher if on_curve else LatticeCipher)(sample, policy.bits, policy.capacity)
