@@ -3,7 +3,7 @@
     pair   = X25519(own long-term key, the peer's)
     way    = BLAKE3(pair; sender's name and keys, addressee's name and keys)
     key    = BLAKE3(way; ticket, size, context)          a random ticket for each message
-    chunk  = ticket | size | i | AES-256-GCM(key, nonce i, the i-th piece of the packet)
+    chunk  = ticket | size | i | the packet's i-th chunk, sealed under the key (wire/sealing.py)
 
 The size fixes how many chunks there are and how long each is, so none can be dropped, moved, sent
 back to its sender or taken from another message. A reply is sealed with its request's ticket as
@@ -13,21 +13,23 @@ fingerprint: a party with a stale file must still be able to hear that it is sta
 
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+import numpy as np
 
+from veilsum import memory
 from veilsum.arrays import Buffer
 from veilsum.crypto.hashing import derive
 from veilsum.crypto.identity import Identity
-from veilsum.crypto.streams import counter_nonce, fresh_key
-from veilsum.errors import Forged, MalformedMessage, OutOfTurn
+from veilsum.crypto.streams import fresh_key
+from veilsum.errors import MalformedMessage, OutOfTurn
 from veilsum.federation.roster import Party
-from veilsum.wire.blob import CHUNK_BYTES, SPILL_BYTES, Blob, BlobWriter
+from veilsum.wire.blob import CHUNK_BYTES, SPILL_BYTES, Blob
 from veilsum.wire.codec import MAX_PACKET_BYTES, Packet
+from veilsum.wire.sealing import TAG_BYTES, Chunks, Unsealer
 
 _FRONT = struct.Struct("<32sQI")  # ticket, the packet's size, the chunk's index
-OVERHEAD_BYTES = _FRONT.size + 16
+OVERHEAD_BYTES = _FRONT.size + TAG_BYTES
 
 
 class Channel:
@@ -60,28 +62,33 @@ class Sealed:
 
     def __init__(self, way: bytes, packet: Packet, context: bytes, chunk_bytes: int) -> None:
         self.ticket = fresh_key()
-        self._size = len(packet)
-        self._chunk_bytes = chunk_bytes
-        self._aes = _cipher(way, self.ticket, self._size, context)
-        front = next(packet.chunks(self._size - sum(map(len, packet.blobs))))
-        self._parts = (Blob(front), *packet.blobs)
+        self._chunks = _cipher(way, self.ticket, len(packet), context, chunk_bytes)
+        front = next(packet.chunks(self._chunks.size - sum(map(len, packet.blobs))))
+        parts = [Blob(front), *packet.blobs]
+        self._spans = [*zip(parts, pairwise([0, *accumulate(map(len, parts))]), strict=True)]
 
     def __len__(self) -> int:
-        return -(-self._size // self._chunk_bytes)
+        return self._chunks.count
 
     def __iter__(self) -> Iterator[bytes]:
         return map(self.chunk, range(len(self)))
 
-    def chunk(self, index: int) -> bytes:
-        start, wanted, pieces = index * self._chunk_bytes, self._chunk_bytes, []
-        for part in self._parts:
-            if wanted and start < len(part):
-                pieces.append(part.read(start, wanted))
-                wanted -= len(pieces[-1])
-            start = max(0, start - len(part))
-        plain = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-        front = _FRONT.pack(self.ticket, self._size, index)
-        return front + self._aes.encrypt(counter_nonce(index), plain, None)
+    def chunk(self, index: int, prefix: bytes = b"") -> bytes:
+        front = _FRONT.pack(self.ticket, self._chunks.size, index)
+        return b"".join((prefix, front, self._chunks.seal(index, self._plain(index))))
+
+    def _plain(self, index: int) -> memoryview:
+        """It is a copy only if it spans parts of the packet."""
+        start = index * self._chunks.chunk_bytes
+        end = min(start + self._chunks.chunk_bytes, self._spans[-1][1][1])
+        for part, (low, high) in self._spans:
+            if low <= start and end <= high:
+                return part.read(start - low, end - start)
+        plain = memory.empty(end - start, np.uint8).data
+        for part, (low, high) in self._spans:
+            if (first := max(low, start)) < (last := min(high, end)):
+                part.read_into(first - low, plain[first - start : last - start])
+        return plain
 
 
 class Opener:
@@ -90,42 +97,39 @@ class Opener:
     def __init__(self, way: bytes, context: bytes, chunk_bytes: int, spill_bytes: int) -> None:
         self._way, self._context = way, context
         self._chunk_bytes, self._spill_bytes = chunk_bytes, spill_bytes
-        self._started: tuple[AESGCM, BlobWriter] | None = None
+        self._unsealer: Unsealer | None = None
         self.ticket = b""
         self.size = 0
-        self.count = 0
+
+    @property
+    def count(self) -> int:
         """Chunks taken so far."""
+        return self._unsealer.count if self._unsealer else 0
 
     @property
     def complete(self) -> bool:
-        return self.count > 0 and self.count * self._chunk_bytes >= self.size
+        return self._unsealer is not None and self._unsealer.complete
 
     def feed(self, chunk: Buffer) -> None:
         if len(chunk) <= OVERHEAD_BYTES:
             raise MalformedMessage("a sealed chunk is cut short")
         ticket, size, index = _FRONT.unpack_from(chunk)
-        if index != self.count or (self._started and (ticket, size) != (self.ticket, self.size)):
+        if index != self.count or (self._unsealer and (ticket, size) != (self.ticket, self.size)):
             raise OutOfTurn("a sealed chunk is out of order, or from another message")
         expected = min(self._chunk_bytes, size - index * self._chunk_bytes)
         if size > MAX_PACKET_BYTES or len(chunk) - OVERHEAD_BYTES != expected:
             raise MalformedMessage("a sealed chunk has the wrong size")
-        aes = self._started[0] if self._started else _cipher(self._way, ticket, size, self._context)
-        try:
-            plain = aes.decrypt(counter_nonce(index), memoryview(chunk)[_FRONT.size :], None)
-        except InvalidTag:
-            raise Forged("a sealed chunk is not from its sender, or not for this party") from None
-        if self._started is None:
-            # Only now is the size known to be the sender's.
-            self._started = aes, BlobWriter(size, spill_bytes=self._spill_bytes)
-            self.ticket, self.size = ticket, size
-        self._started[1].append(plain)
-        self.count += 1
+        unsealer = self._unsealer or Unsealer(
+            _cipher(self._way, ticket, size, self._context, self._chunk_bytes), self._spill_bytes
+        )
+        unsealer.feed(memoryview(chunk)[_FRONT.size :])
+        self._unsealer, self.ticket, self.size = unsealer, ticket, size
 
     def packet(self) -> Packet:
-        if self._started is None or not self.complete:
+        if self._unsealer is None:
             raise MalformedMessage("a sealed message is cut short")
-        return Packet.parse(self._started[1].finish())
+        return Packet.parse(self._unsealer.finish())
 
 
-def _cipher(way: bytes, ticket: bytes, size: int, context: bytes) -> AESGCM:
-    return AESGCM(derive(way, "channel message", ticket, size, context))
+def _cipher(way: bytes, ticket: bytes, size: int, context: bytes, chunk_bytes: int) -> Chunks:
+    return Chunks(derive(way, "channel message", ticket, size, context), size, chunk_bytes)

@@ -31,7 +31,10 @@ _TICK_SECONDS = 0.1
 _KEEPALIVE_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = 5.0
 _BACKLOG_BYTES = 80 << 20
+_FRAMES_AT_ONCE = 16
 _LOGIN_REFUSED = (134, 135)  # a wrong user or password; not authorised
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+"""For one wait on two sockets. The default, epoll, takes four more system calls."""
 
 
 class Endpoint(ABC):
@@ -163,19 +166,32 @@ class Endpoint(ABC):
     def _transfer(self, timeout: float) -> None:
         wire: Any = self._client.socket()
         decrypted = isinstance(wire, ssl.SSLSocket) and wire.pending() > 0
-        with selectors.DefaultSelector() as selector:
+        with _Selector() as selector:
             selector.register(self._bell, selectors.EVENT_READ)
             if wire is not None:
                 writing = selectors.EVENT_WRITE if self._client.want_write() else 0
                 selector.register(wire, selectors.EVENT_READ | writing)
-            ready = selector.select(0 if decrypted else timeout)
-        if any(key.fileobj is self._bell for key, _ in ready):
+            ready = {key.fileobj for key, _ in selector.select(0 if decrypted else timeout)}
+        if self._bell in ready:
             self._bell.recv(4096)
-        if wire is None:
+        if wire not in ready and not decrypted:
             return
+        self._drive(self._client.loop_write, wire)
+        for _ in range(_FRAMES_AT_ONCE):
+            self._drive(self._client.loop_read, wire)
+            if not self._arrived:
+                break
+            while self._arrived:
+                message = self._arrived.pop(0)
+                with suppress(UnicodeDecodeError):
+                    self._received(message.topic, bytes(message.payload), time.monotonic())
+        # Mosquitto by default holds a small packet back until the last one is acknowledged.
+        if hasattr(socket, "TCP_QUICKACK"):
+            self._set_option(socket.TCP_QUICKACK)
+
+    def _drive(self, loop: Callable[[], object], wire: socket.socket) -> None:
         try:
-            self._client.loop_read()
-            self._client.loop_write()
+            loop()
         except LinkError:
             raise
         except Exception:
@@ -183,13 +199,6 @@ class Endpoint(ABC):
             with suppress(OSError):
                 wire.shutdown(socket.SHUT_RDWR)
             self._client.disconnect()
-        # Mosquitto by default holds a small packet back until the last one is acknowledged.
-        if hasattr(socket, "TCP_QUICKACK"):
-            self._set_option(socket.TCP_QUICKACK)
-        while self._arrived:
-            message = self._arrived.pop(0)
-            with suppress(UnicodeDecodeError):
-                self._received(message.topic, bytes(message.payload), time.monotonic())
 
     def _set_option(self, option: int) -> None:
         if isinstance(wire := self._client.socket(), socket.socket):

@@ -71,7 +71,7 @@ class Knock(Record, frozen=True):
 
 
 def seal_status(channel: Channel, status: Status) -> bytes:
-    return STATUS + channel.seal(codec.encode(status), STATUS).chunk(0)
+    return channel.seal(codec.encode(status), STATUS).chunk(0, STATUS)
 
 
 class Topics:

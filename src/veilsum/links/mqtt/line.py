@@ -149,7 +149,7 @@ class Line:
     def flush(self) -> None:
         outgoing, incoming = self._outgoing, self._incoming
         while outgoing and outgoing.sealed and outgoing.sent < outgoing.limit:
-            self._publish(frames.CHUNK + outgoing.sealed.chunk(outgoing.sent))
+            self._publish(outgoing.sealed.chunk(outgoing.sent, frames.CHUNK))
             outgoing.sent += 1
         if not (self._due or self._asking):
             return
@@ -173,7 +173,7 @@ class Line:
 
     def will(self) -> bytes:
         """The frame for the broker to publish if this process vanishes."""
-        return frames.WILL + self._channel.seal(Packet(self.session), frames.WILL).chunk(0)
+        return self._channel.seal(Packet(self.session), frames.WILL).chunk(0, frames.WILL)
 
     def is_will(self, frame: bytes) -> bool:
         """Whether this is the will of the peer's present process, which need not have died."""
