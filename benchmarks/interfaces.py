@@ -5,8 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
+
+import numpy as np
 
 from benchmarks import floor, mqtt
 from benchmarks.common import cpu_seconds, in_new_process, normal_updates
@@ -28,11 +31,16 @@ def _command_line(policy):
     return seconds
 
 
+def _grids():
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support import flower_grid
+
+    return flower_grid
+
+
 def _flower(policy, parameters):
     """CPU time of a steady round through Flower's messages and serialiser, on a grid in memory."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from support.flower_grid import flower_link
-
+    flower_link = _grids().flower_link
     roles = {f"member-{index}": "member" for index in range(MEMBERS)} | {"server": "server"}
     roles |= {"centre": "key-centre"} if policy.get("protocol") == "verifiable" else {}
     identities = {name: Identity.generate(name) for name in roles}
@@ -56,6 +64,26 @@ def _flower(policy, parameters):
     return median(seconds for seconds, _ in timed[1:])
 
 
+def _peer_flower(parameters):
+    """`_flower`'s rounds under Flower's SecAgg+: the same model, training, grid and clock."""
+    make_grid = partial(_grids().MemoryGrid, kept=0)
+    from benchmarks import secaggplus
+
+    trainers = [mqtt.Drifter(parameters, index) for index in range(MEMBERS)]
+    start = [*trainers[0].initial_model([]).values()]
+
+    def step(trainer, model):
+        return [*trainer.train(dict(enumerate(model)), [], None).update.values()]
+
+    rounds = secaggplus.train(make_grid, start, [partial(step, trainer) for trainer in trainers])
+    seconds = [cpu_seconds(lambda: next(rounds))[0] for _ in range(ROUNDS)]
+    moved = np.concatenate(next(rounds)) - np.concatenate(start)
+    expected = (ROUNDS + 1) * np.mean([step(trainer, [0.0]) for trainer in trainers])
+    if np.abs(moved - expected).max() > 0.01 * expected:
+        raise AssertionError("the model did not move by the mean of the steps")
+    return median(seconds[1:])
+
+
 def _peer(parameters):
     from benchmarks import secaggplus
 
@@ -75,6 +103,7 @@ def run(quick=False):
                 "mqtt": median(mqtt.federate(policy, parameters, MEMBERS, ROUNDS)[1]),
                 "flower": in_new_process(_flower, policy, parameters),
                 "floor": floor.seconds(Policy(MEMBERS, **policy), parameters),
+                "peer_flower": in_new_process(_peer_flower, parameters),
                 "peer": in_new_process(_peer, parameters),
             }
         )

@@ -3,12 +3,16 @@
 Only `SecAggPlusWorkflow` and `secaggplus_mod` are on the clock. Every choice favours Flower: no
 model is sent down, nothing is serialised for a network, its strategy does not average the result
 again, and `max_weight` is the largest weight, which gives its finest quantisation.
+
+`train` is the same workflow and mod as rounds of training, over a grid that the caller brings.
 """
 
 import logging
 import os
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count
 
 import numpy as np
 
@@ -21,7 +25,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
+from flwr.compat.common.recorddict_compat import (
+    fitres_to_recorddict,
+    parameters_to_arrayrecord,
+    recorddict_to_fitins,
+)
 from flwr.server import LegacyContext
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
@@ -157,6 +165,52 @@ def measure(
         "exchanges": grid.exchanges,
         "relative_error": relative_error(mean, updates[:staying], weights[:staying]),
     }
+
+
+class _Training(_Strategy):
+    """Takes the mean as the next model. As float64 it would double what is sent down."""
+
+    def aggregate_fit(self, server_round, results, failures):
+        mean = parameters_to_ndarrays(results[0][1].parameters)
+        self.mean = [tensor.astype(np.float32) for tensor in mean]
+        return ndarrays_to_parameters(self.mean), {}
+
+
+def _client(node: int, step: Callable) -> Callable[[Message], Message]:
+    context = _context(node)
+
+    def fit(message: Message, _: Context) -> Message:
+        model = parameters_to_ndarrays(recorddict_to_fitins(message.content, False).parameters)
+        result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(step(model)), 1, {})
+        return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
+
+    return lambda message: secaggplus_mod(message, context, fit)
+
+
+def train(
+    make_grid: Callable, model: list[np.ndarray], steps: list[Callable]
+) -> Iterator[list[np.ndarray]]:
+    """The model after each round. A client applies its step to the model that it is sent.
+
+    `make_grid` gets each node's function from a message to its reply. Nothing is saved to disk,
+    and the mean is neither averaged again nor checked by the clients.
+    """
+    logging.getLogger("flwr").disabled = True
+    grid = make_grid({node: _client(node, step) for node, step in enumerate(steps, _FIRST_NODE)})
+    threshold = min(-(-7 * len(steps) // 10), len(steps) - 1)
+    workflow, strategy = SecAggPlusWorkflow(1.0, threshold, max_weight=1.0), _Training(grid)
+    context = LegacyContext(_context(0), strategy=strategy)
+    state = context.state
+    state[constant.MAIN_PARAMS_RECORD] = parameters_to_arrayrecord(
+        ndarrays_to_parameters(model), keep_input=False
+    )
+    for number in count(1):
+        state[constant.MAIN_CONFIGS_RECORD] = ConfigRecord({constant.Key.CURRENT_ROUND: number})
+        strategy.mean = None
+        workflow(grid, context)
+        if strategy.mean is None:
+            raise RuntimeError("SecAgg+ halted")
+        yield strategy.mean
 
 
 def run(quick: bool = False) -> list[dict]:

@@ -93,7 +93,7 @@ def test_the_superlink_reads_nothing(met):
     met.link.invite(briefing=Packet(b"MARKER briefing"))
     met.link.post({"a": Packet(b"MARKER notice")})
     assert met.ask("a", request=Packet(b"MARKER request")) == {"a": Packet(b"MARKER request")}
-    for message in met.grid.sent + met.grid.received:
+    for message in [*met.grid.sent, *met.grid.received]:
         assert b"MARKER" not in message_to_proto(message).SerializeToString()
 
 

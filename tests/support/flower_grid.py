@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import deque
 from contextlib import contextmanager
 from itertools import count
 
@@ -38,12 +39,13 @@ def over_the_wire(message):
 class MemoryGrid(Grid):
     """`nodes` maps a node id to a function from a message to its reply, or to None for silence.
 
-    As on a real node, the text of an exception goes back to the server. All traffic is kept.
+    As on a real node, the text of an exception goes back to the server. All traffic is kept,
+    unless `kept` limits how many messages are.
     """
 
-    def __init__(self, nodes):
+    def __init__(self, nodes, kept=None):
         self.nodes = dict(nodes)
-        self.sent, self.received = [], []
+        self.sent, self.received = deque(maxlen=kept), deque(maxlen=kept)
         self.exchanges = 0
         self._ids = count(1)
         self._queue, self._replies = [], {}
@@ -105,7 +107,7 @@ def flower_link(federation, server_identity, handlers, identities, certificates=
         node: bare_node(federation, identities[name], handle, certificates.get(name))
         for node, (name, handle) in enumerate(handlers.items(), 100)
     }
-    link = FlowerLink(MemoryGrid(nodes), federation, server_identity, timeout=5)
+    link = FlowerLink(MemoryGrid(nodes, kept=0), federation, server_identity, timeout=5)
     link.gather()
     yield link
     link.flush()
