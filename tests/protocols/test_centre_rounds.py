@@ -23,6 +23,7 @@ from veilsum.encoding.tensors import flatten
 from veilsum.errors import StorageError, UnsafeRequest
 from veilsum.links.local import LocalLink
 from veilsum.proofs.statement import TILE
+from veilsum.protocols.centre import server
 from veilsum.protocols.centre.messages import Release, Submit
 from veilsum.roles.messages import Dismiss, HandOver, Poll
 from veilsum.wire import blob
@@ -44,11 +45,15 @@ def test_the_mean_is_exact_in_one_exchange(reveal, size):
 
 def test_a_large_update_spills_to_disk_and_costs_little_over_eight_bytes(monkeypatch):
     monkeypatch.setitem(blob.BlobWriter.__init__.__kwdefaults__, "spill_bytes", 1 << 20)
-    monkeypatch.setattr(blob.Shelf.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(server, "_shelf_memory", lambda _: 0)
     sent = updates(3, 1_000_000)
     result = Rig(3).sim.round(sent)
     assert_mean_of(result, sent, range(3))
     assert result.cost.upload_bytes <= 8.3e6
+
+
+def test_the_server_never_keeps_the_largest_uploads_in_memory():
+    assert server._shelf_memory(blob.SPILL_BYTES + 1) < blob.SPILL_BYTES
 
 
 @pytest.mark.parametrize("bits", [16, 32])

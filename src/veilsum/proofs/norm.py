@@ -40,6 +40,8 @@ from veilsum.proofs.statement import TILE, Statement
 Share: TypeAlias = Callable[[int], Elements]
 """One verifier's share of the vector, tile by tile. Each tile is asked for once."""
 TILES_PER_THREAD = 2
+_BAND, _BLOCK = 16, 256
+"""Rows and columns of one product. BLAS is twice as quick at these as at a whole tile's."""
 _LIMB_WEIGHTS = np.array([1, 1 << 16, 1 << 32, 1 << 48], np.uint64)
 
 
@@ -119,7 +121,7 @@ class _Projector:
 def _prover_sums(
     statement: Statement, words: Words, seed: bytes, blinds: Elements
 ) -> tuple[Elements, Elements, Elements]:
-    """X X^T, X b and the projections.
+    """X X^T from its diagonal up, X b and the projections.
 
     Within the bound, and with b in 16-bit limbs, no partial sum reaches 2^53, so BLAS is exact.
     """
@@ -129,14 +131,15 @@ def _prover_sums(
     def over(tiles: Sequence[int]) -> tuple[Array, Array, Elements]:
         projector = _Projector(statement, seed)
         gram, cross = np.zeros((rows, rows)), np.zeros((rows, len(_LIMB_WEIGHTS)))
-        buffer = memory.empty(min(TILE, rows * statement.columns)).reshape(-1, rows)
         for tile in tiles:
             columns = statement.columns_of(words[tile * TILE : (tile + 1) * TILE])
             projector.add(tile, kernels.from_words(columns.ravel()))
-            floats = buffer[: len(columns)]
-            floats[:] = columns
-            gram += floats.T @ floats
-            cross += floats.T @ limbs[tile * TILE // rows :][: len(columns)].astype(np.float64)
+            stack = _stacked(columns)
+            for top in range(0, rows, _BAND):
+                band = stack[..., top : top + _BAND]
+                gram[top : top + _BAND, top:] += (band.mT @ stack[..., top:]).sum(axis=0)
+            tile_limbs = limbs[tile * TILE // rows :][: len(columns)]
+            cross += (stack.mT @ _stacked(tile_limbs)).sum(axis=0)
         return gram, cross, projector.projections()
 
     with cores.blas_on_one_thread():
@@ -144,6 +147,14 @@ def _prover_sums(
     grams, crosses, projections = zip(*runs, strict=True)
     cross = kernels.dots(_sum_of(crosses), _LIMB_WEIGHTS)
     return _sum_of(grams), cross, reduce(field.add, projections)
+
+
+def _stacked(columns: Array) -> Array:
+    """As floats, in blocks of equal size, with zeros to fill the last."""
+    count, rows = columns.shape
+    floats = memory.empty((count + -count % _BLOCK) * rows).reshape(-1, rows)
+    floats[:count], floats[count:] = columns, 0
+    return floats.reshape(-1, _BLOCK, rows)
 
 
 def _sum_of(parts: Sequence[Array]) -> Elements:

@@ -40,12 +40,11 @@ from veilsum.protocols.centre.messages import (
 from veilsum.protocols.centre.vectors import Envelope, Tile, Tiling
 from veilsum.protocols.contract import Opened, Order, Seat, SecureSum, Summed
 from veilsum.wire import codec
-from veilsum.wire.blob import Blob, Shelf
+from veilsum.wire.blob import SPILL_BYTES, Blob, Shelf
 from veilsum.wire.codec import Packet
 from veilsum.wire.courier import Courier, Exclusion
 
 _SHELF_BYTES, _SHELF_UPLOADS = 1 << 26, 3
-"""The shelf's memory, whatever the cohort: these bytes, and room for so many uploads more."""
 _OTHER_VIEW = "it holds another model, scale or shared secret than most members"
 
 
@@ -85,6 +84,11 @@ class CentreSum(SecureSum):
         )
 
 
+def _shelf_memory(upload_bytes: int) -> int:
+    """The same for any cohort. The smallest needs no disk, unless each upload alone does."""
+    return _SHELF_BYTES + (_SHELF_UPLOADS * upload_bytes if upload_bytes <= SPILL_BYTES else 0)
+
+
 @dataclass(frozen=True, repr=False)
 class _Upload:
     entry: Entry
@@ -115,7 +119,7 @@ class _Sum:
         signature = self._seat.identity.sign(bindings.ROUND_KEY, fingerprint, self._order, key)
         submit = {want: Submit(self._order, key, signature, turn, want) for want in (False, True)}
         requests = {name: submit[name in wanted] for name in asked}
-        uploads, shelf = {}, Shelf(_SHELF_BYTES + _SHELF_UPLOADS * self._tiling.sealed_bytes)
+        uploads, shelf = {}, Shelf(_shelf_memory(self._tiling.sealed_bytes))
         for name, reply in self._courier.ask("upload", requests, Submitted):
             self.bases[name] = reply.basis
             if name not in wanted:
