@@ -50,7 +50,7 @@ def at_bound(length, bound, seed=0):
     return words
 
 
-STRANDED = {2: 600_001, 4: 1_200_003}
+STRANDED = {2: 600_001, 4: 2 * norm.TILES_PER_THREAD * TILE + 3}
 LENGTHS = [13, PROJECTIONS, PROJECTIONS + 1, 1000, TILE, TILE + 1, *STRANDED.values()]
 
 

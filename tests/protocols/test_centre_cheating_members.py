@@ -12,6 +12,7 @@ from support.centre import CENTRE, Rig, assert_mean_of, updates
 from veilsum import Contribution, RoundFailed, cores
 from veilsum.crypto import curve
 from veilsum.crypto.field import PRIME
+from veilsum.proofs import norm
 from veilsum.proofs.statement import TILE
 from veilsum.protocols.centre import bindings, member, vectors
 from veilsum.protocols.centre.messages import TURNS, Query, Submit
@@ -210,6 +211,7 @@ def test_tiles_that_were_added_before_a_bad_one_leave_the_sum(monkeypatch, spoil
     open_tile = vectors.Envelope.open_tile
     monkeypatch.setattr(vectors.Envelope, "open_tile", open_slowly)
     monkeypatch.setattr(cores, "available", lambda: 2)
+    monkeypatch.setattr(norm, "TILES_PER_THREAD", 2)
     send_tiles(monkeypatch, seal)
     assert_caught(Rig(), reason, size=4 * TILE + 1)
 

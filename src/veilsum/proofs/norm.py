@@ -39,7 +39,7 @@ from veilsum.proofs.statement import TILE, Statement
 
 Share: TypeAlias = Callable[[int], Elements]
 """One verifier's share of the vector, tile by tile. Each tile is asked for once."""
-TILES_PER_THREAD = 2
+TILES_PER_THREAD = 8
 _BAND, _BLOCK = 16, 256
 """Rows and columns of one product. BLAS is twice as quick at these as at a whole tile's."""
 _LIMB_WEIGHTS = np.array([1, 1 << 16, 1 << 32, 1 << 48], np.uint64)
