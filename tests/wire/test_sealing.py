@@ -14,7 +14,7 @@ def test_nothing_comes_out_until_every_chunk_has_opened(spill_bytes):
     for index in range(chunks.count):
         with pytest.raises(MalformedMessage, match="cut short"):
             unsealer.finish()
-        sealed = chunks.seal(index, DATA[100 * index : 100 * index + 100])
+        sealed = bytes(chunks.seal(index, DATA[100 * index : 100 * index + 100]))
         for wrong in (sealed[:-1], sealed + b"!", bytes(len(sealed))):
             with pytest.raises(Forged):
                 unsealer.feed(wrong)

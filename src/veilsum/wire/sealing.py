@@ -30,8 +30,10 @@ class Chunks:
         self.count = -(-size // chunk_bytes)
         self.sealed_size = size + TAG_BYTES * self.count
 
-    def seal(self, index: int, plain: Buffer) -> bytes:
-        return self._aes.encrypt(self._nonce(index), plain, None)
+    def seal(self, index: int, plain: Buffer) -> memoryview:
+        sealed = _room(len(plain) + TAG_BYTES)
+        self._aes.encrypt_into(self._nonce(index), plain, None, sealed)
+        return sealed
 
     def open(self, index: int, sealed: Buffer, out: memoryview) -> None:
         if len(sealed) != len(out) + TAG_BYTES:
