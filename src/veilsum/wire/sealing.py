@@ -62,8 +62,6 @@ class Unsealer:
         """Chunks taken so far."""
 
     def feed(self, sealed: Buffer) -> None:
-        if self.complete:
-            raise Forged("sealed data runs past its end")
         chunks = self._chunks
         start = self.count * chunks.chunk_bytes
         size = min(chunks.chunk_bytes, chunks.size - start)
