@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -40,10 +41,13 @@ def spread(
     """Call `work` on consecutive runs of `items`, a thread each, and return the values in order.
 
     A thread gets at least `least` items, since starting one costs more than a short run saves.
+    If one raises, the others finish first.
     """
     threads = min(available(), len(items) // least) if len(items) >= 2 * least else 1
     if threads == 1:
         return [work(items)]
     cuts = [len(items) * index // threads for index in range(threads + 1)]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, (items[cuts[i] : cuts[i + 1]] for i in range(threads))))
+    first, *others = (items[start:stop] for start, stop in pairwise(cuts))
+    with ThreadPoolExecutor(threads - 1) as pool:
+        values = pool.map(work, others)
+        return [work(first), *values]

@@ -24,7 +24,7 @@ BLOCK_BYTES = 1 << 18
 _TAG_BYTES = _AES_BYTES = 16
 _XTS = modes.XTS(bytes(_AES_BYTES))
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
-_BLOCKS_PER_THREAD = 256
+_BLOCKS_PER_THREAD = 128
 
 
 def fresh_key() -> bytes:

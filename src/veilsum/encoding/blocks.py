@@ -11,8 +11,9 @@ import numpy as np
 from veilsum import memory
 from veilsum.arrays import Array, Floats, Words
 
-BLOCK_VALUES = 1 << 16
-BLOCKS_PER_THREAD = 32
+BLOCK_VALUES = 1 << 18
+"""With fewer, the interpreter's work between NumPy's calls shows, and threads queue for the GIL."""
+BLOCKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
