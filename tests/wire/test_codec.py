@@ -83,11 +83,14 @@ def test_a_blob_reads_the_same_from_memory_and_from_disk(spill_bytes):
 @pytest.mark.parametrize("spill_bytes", [0, 1000])
 def test_a_blob_with_a_gap_is_not_finished(spill_bytes):
     writer = BlobWriter(6, spill_bytes=spill_bytes)
-    writer.write(2, b"cdef")
+    with writer.region(2, 4) as out:
+        out[:] = 7
     with pytest.raises(MalformedMessage, match="shorter"):
         writer.finish()
+    with pytest.raises(MalformedMessage, match="past"), writer.region(5, 2):
+        pass
     writer.append(b"ab")
-    assert bytes(writer.finish()) == b"abcdef"
+    assert bytes(writer.finish()) == b"ab\7\7\7\7"
 
 
 def test_sealed_bulk_opens_only_whole_and_in_order():

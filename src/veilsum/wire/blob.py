@@ -8,6 +8,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
@@ -170,13 +171,27 @@ class BlobWriter:
 
     def write(self, offset: int, data: Buffer | Array) -> None:
         view = _as_bytes(data)
-        if offset + len(view) > self._size:
-            raise MalformedMessage("bulk data runs past its stated size")
+        self._check_room(offset, len(view))
         if self._file:
             self._file.write(offset, view)
         else:
             self._memory[offset : offset + len(view)] = view
         self._written.append(len(view))
+
+    @contextmanager
+    def region(self, offset: int, size: int) -> Iterator[Array]:
+        """Bytes for the caller to fill, all of them, which spares `write`'s copy."""
+        if self._file:
+            yield (out := memory.empty(size, np.uint8))
+            self.write(offset, out)
+        else:
+            self._check_room(offset, size)
+            yield self._memory[offset : offset + size]
+            self._written.append(size)
+
+    def _check_room(self, offset: int, size: int) -> None:
+        if offset + size > self._size:
+            raise MalformedMessage("bulk data runs past its stated size")
 
     def append(self, data: Buffer | Array) -> None:
         view = _as_bytes(data)
