@@ -13,7 +13,6 @@ from veilsum.arrays import Array, Floats, Words
 
 BLOCK_VALUES = 1 << 18
 """With fewer, the interpreter's work between NumPy's calls shows, and threads queue for the GIL."""
-BLOCKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,11 @@ class Block:
     def limbs_in(self, words: Words) -> Array:
         span = words[self.first_word : self.first_word + self.limbs * self.size]
         return span.reshape(self.limbs, self.size)
+
+
+def blocks_per_thread(base: Sequence[Array] | None) -> int:
+    """Without a base a pass mostly waits for memory, and a second thread pays off later."""
+    return 32 if base is None else 8
 
 
 def work_buffers(values: int) -> Floats:

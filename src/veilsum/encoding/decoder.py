@@ -7,7 +7,7 @@ import numpy as np
 
 from veilsum import cores
 from veilsum.arrays import Array, Floats, Words
-from veilsum.encoding.blocks import BLOCKS_PER_THREAD, Block, work_buffers
+from veilsum.encoding.blocks import Block, blocks_per_thread, work_buffers
 from veilsum.encoding.plan import Plan, Section
 from veilsum.encoding.scale import Scale
 
@@ -68,7 +68,7 @@ def decode_mean(
                 place[:] = part if is_float else _nearest_whole(part, place)
 
     items = [(section, block) for section in plan.sections for block in section.blocks]
-    cores.spread(decode_blocks, items, least=BLOCKS_PER_THREAD)
+    cores.spread(decode_blocks, items, least=blocks_per_thread(base))
     return means
 
 

@@ -1,16 +1,13 @@
 """The ring of `bits` bits in which masks are added, and its packed form on the wire."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from veilsum import cores, memory
+from veilsum import memory
 from veilsum.arrays import Array, Words
 from veilsum.wire import packing
 from veilsum.wire.blob import Blob
 
 _CHUNK_WORDS = 1 << 18
-_CHUNKS_PER_THREAD = 16
 
 
 class Ring:
@@ -47,17 +44,13 @@ class Ring:
 
     def add_packed(self, total: Array, blob: Blob) -> None:
         blob.expect(self.size, "the bulk")
-
-        def add_chunks(starts: Sequence[int]) -> None:
-            for start in starts:
-                part = total[start : start + _CHUNK_WORDS]
-                data = blob.read(*(packing.packed_size(n, self._bits) for n in (start, len(part))))
-                if self._spare_bits:
-                    part += packing.unpack(data, len(part), self._bits, self._dtype)
-                else:
-                    part += np.frombuffer(data, self._dtype)
-
-        cores.spread(add_chunks, self._chunk_starts, least=_CHUNKS_PER_THREAD)
+        chunks = blob.chunks(packing.packed_size(_CHUNK_WORDS, self._bits))
+        for start, data in zip(self._chunk_starts, chunks, strict=True):
+            part = total[start : start + _CHUNK_WORDS]
+            if self._spare_bits:
+                part += packing.unpack(data, len(part), self._bits, self._dtype)
+            else:
+                part += np.frombuffer(data, self._dtype)
 
     def read_signed(self, blob: Blob) -> Words:
         if self._spare_bits:

@@ -10,7 +10,7 @@ from veilsum import cores
 from veilsum.arrays import Array, Floats, Words
 from veilsum.crypto.hashing import derive
 from veilsum.crypto.streams import Stream
-from veilsum.encoding.blocks import BLOCKS_PER_THREAD, Block, work_buffers
+from veilsum.encoding.blocks import Block, blocks_per_thread, work_buffers
 from veilsum.encoding.plan import Plan, Section
 from veilsum.encoding.scale import Scale
 
@@ -61,7 +61,7 @@ class Sweep:
 
     def run(self) -> Measures:
         items = [(section, block) for section in self._plan.sections for block in section.blocks]
-        parts = cores.spread(self._run_blocks, items, least=BLOCKS_PER_THREAD)
+        parts = cores.spread(self._run_blocks, items, least=blocks_per_thread(self._update.base))
         norms = [norm for part in parts for norm in part[1]]
         norm = math.hypot(*norms) if self._words is None else math.fsum(norms)
         return Measures(np.maximum.reduce([peaks for peaks, _ in parts]), norm)

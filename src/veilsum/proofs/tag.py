@@ -21,7 +21,7 @@ from veilsum.crypto.streams import Stream
 
 _ROW, _COLUMNS = 1024, 5
 _STACK_ROWS = 16
-_CHUNK = 8 * _STACK_ROWS * _ROW
+_CHUNK = 16 * _STACK_ROWS * _ROW
 """With fewer than 500 products to a call, NumPy would hold the GIL."""
 
 
@@ -54,7 +54,7 @@ class Tagger:
                 values[len(part) :] = 0
                 np.matmul(values.reshape(count, stack, _ROW), matrix, out=products[first:][:count])
 
-        cores.spread(multiply, range(0, len(words), _CHUNK), least=16)
+        cores.spread(multiply, range(0, len(words), _CHUNK), least=8)
         return field.dot(self._vector("bulk", products.size), field.from_signed(products.ravel()))
 
     def pads(self, places: Sequence[int]) -> tuple[int, int]:

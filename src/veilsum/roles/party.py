@@ -79,6 +79,8 @@ class Responder(Stateful[State], ABC):
     """The union of the messages that `step` takes."""
     refusal: Refused | None = None
     """Why the last message was refused, if it was."""
+    keeps_bulk = True
+    """False on a link that loses nothing. A retry of an upload is then refused, not answered."""
 
     @abstractmethod
     def step(self, state: State, request: Any) -> tuple[State, Message]:
@@ -98,7 +100,7 @@ class Responder(Stateful[State], ABC):
             return codec.encode(Refusal.of(error))
         answer = codec.encode(reply)
         if state is not self.state:
-            keep = not isinstance(reply, Done)
+            keep = not isinstance(reply, Done) and (self.keeps_bulk or not answer.blobs)
             last = _LastReply(_identify(packet), answer.header, answer.blobs) if keep else None
             self._commit(state, last)
         return answer

@@ -189,7 +189,11 @@ class Simulation:
             for index, identity in enumerate(self._identities)
         ]
         self.centre = self._centre_identity and KeyCentre(federation, self._centre_identity)
-        self._local.parties = {p.identity.name: p for p in (*self.members, self.centre) if p}
+        parties = [party for party in (*self.members, self.centre) if party]
+        for party in parties:
+            # Otherwise this process would hold every member's upload at once.
+            party.keeps_bulk = self._link is not self._dropouts
+        self._local.parties = {party.identity.name: party for party in parties}
         self.server = Server(federation, self._server_identity, self._link)
 
     def _note_outcome(self, outcome: Outcome) -> None:
