@@ -86,6 +86,10 @@ def test_long_inner_products_and_reductions_are_exact():
 def test_summed_field_streams_equal_the_sum_of_each(count):
     expected = sum(field.expand(key, count).astype(object) for key in KEYS) % P
     assert field.sum_streams(KEYS, count).tolist() == expected.tolist()
+    for cut in range(len(KEYS)):
+        less = sum(field.expand(key, count).astype(object) for key in KEYS[cut:])
+        mixed = field.sum_streams(KEYS[:cut], count, KEYS[cut:])
+        assert mixed.tolist() == ((expected - 2 * less) % P).tolist()
 
 
 def test_unreduced_or_miscounted_field_elements_are_refused():

@@ -8,6 +8,8 @@ from support.toy import assert_exact, normal_updates
 
 from veilsum import Identity, Job, RoundFailed
 from veilsum.crypto import field, shamir
+from veilsum.crypto.hashing import derive
+from veilsum.crypto.identity import ExchangeKey
 from veilsum.errors import (
     Behind,
     Forged,
@@ -109,11 +111,11 @@ def with_advert(reveal, index, advert):
     return replace(reveal, next_keys=replace(reveal.next_keys, adverts=forged))
 
 
-def test_forged_keys_that_ride_on_a_survey_are_refused():
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_forged_keys_that_ride_on_a_sum_are_refused(attempt):
     liar = Liar(10)
-    reveal = held(liar, Reveal)[VICTIM]
+    reveal = held(liar, Reveal, when=lambda reveal: reveal.position[1] == attempt)[VICTIM]
     adverts = reveal.next_keys.adverts
-    assert reveal.position[1] == 0
     for forged in (replace(adverts[3], mask_key=adverts[4].mask_key), adverts[4]):
         liar.refuses(VICTIM, with_advert(reveal, 3, forged), Forged, "keys shown for member-3")
     moved = rows(reveal.endorsements, MAC_BYTES, [0, 1, 2, 4, 4, 5, 6, 7, 8, 9])
@@ -121,17 +123,41 @@ def test_forged_keys_that_ride_on_a_survey_are_refused():
     liar.refuses(VICTIM, request, Forged, "keys shown for member-3")
     liar.refuses(VICTIM, replace(reveal, endorsements=b""), MalformedMessage, "endorsements")
     fewer = Deal(reveal.next_keys.counter, reveal.next_keys.cohort[:9], adverts[:9])
-    liar.refuses(VICTIM, replace(reveal, next_keys=fewer), UnsafeRequest, "survey's members")
+    liar.refuses(VICTIM, replace(reveal, next_keys=fewer), UnsafeRequest, "sum's members")
 
 
-def test_an_endorsement_does_not_carry_into_another_round():
+def test_neither_a_stolen_state_nor_a_stolen_key_file_forges_the_next_rounds_keys():
+    liar = steady()
+    reveal, victim = held(liar, Reveal)[VICTIM], liar.party(VICTIM)
+    deal, federation = reveal.next_keys, liar.sim.federation
+    forged = replace(deal.adverts[3], mask_key=deal.adverts[4].mask_key)
+
+    def forgery(pair_keys, identity, *, as_survey=False):
+        seat = Seat(federation, identity, federation.members)
+        keys = keysets.Carrier(pair_keys, as_survey).endorsing_keys(seat)
+        mac = keysets.endorse(keys[3:4], "member-3", deal.counter, forged)
+        return replace(with_advert(reveal, 3, forged), endorsements=mac * 10)
+
+    stolen = victim.state.peer.joined.keys_by_name()
+    for request in (
+        forgery(stolen, Identity.generate(VICTIM)),
+        forgery(stolen, Identity.generate(VICTIM), as_survey=True),
+        forgery(dict.fromkeys(stolen, bytes(32)), victim.identity),
+    ):
+        liar.refuses(VICTIM, request, Forged, "keys shown for member-3")
+    # One who holds both is that member.
+    assert isinstance(liar.send(VICTIM, forgery(stolen, victim.identity)), Revealed)
+
+
+def test_each_rounds_pair_keys_are_agreed_anew():
     liar = steady()
     reveal = held(liar, Reveal)[VICTIM]
-    deal, keys = reveal.next_keys, liar.party(VICTIM).state.peer.joined.keys_by_name()
-    forged = replace(deal.adverts[3], mask_key=deal.adverts[4].mask_key)
-    stolen = keysets.endorse([keys["member-3"]], "member-3", deal.counter, forged)
-    request = replace(with_advert(reveal, 3, forged), endorsements=stolen * 10)
-    liar.refuses(VICTIM, request, Forged, "keys shown for member-3")
+    state = liar.party(VICTIM).state.peer
+    own = ExchangeKey(state.prepared.seal_secret)
+    liar.send(VICTIM, reveal)
+    keys = liar.party(VICTIM).state.peer.prepared
+    agreed = own.agree(reveal.next_keys.adverts[1].seal_key)
+    assert keys.pair_keys[32:64] == derive(agreed, "pair", keys.cohort_digest, 0, 1)
 
 
 def test_a_cohort_of_the_servers_own_choosing_is_refused():

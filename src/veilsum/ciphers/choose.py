@@ -15,8 +15,8 @@ _KEY_PER_PEER = 8_000
 
 
 def _lattice_is_cheaper(words: int, bits: int, members: int) -> bool:
-    # If 30% drop, the server redoes 0.3 * 0.7 of the masks.
-    masks = members * 121 // 100
+    # By default a member masks with half the others. If 30% drop, the server redoes 0.3 * 0.7.
+    masks = (members // 2 + 2) * 121 // 100
     by_masks = masks * words * (2 if bits <= 16 else 4)
     by_lattice = masks * _KEY_PER_PEER + words * _LATTICE_PER_WORD + _LATTICE_PER_SUM
     return words >= _FEWEST_LATTICE_WORDS and by_lattice < by_masks

@@ -80,11 +80,11 @@ def dot(left: Array, right: Array) -> int:
     return total % PRIME
 
 
-def sum_streams(keys: Sequence[bytes], count: int) -> Elements:
-    """The sum of `expand(key, count)` over the keys, with one reduction at the end."""
+def sum_streams(keys: Sequence[bytes], count: int, minus: Sequence[bytes] = ()) -> Elements:
+    """The sum of `expand(key, count)` over the keys less `minus`, with one reduction at the end."""
     halves = np.zeros(2 * count, np.uint64)
-    streams = [Stream(key) for key in keys]
-    raw = scratch(min(BLOCK_BYTES, 8 * count * len(keys)))
+    streams = [Stream(key) for key in (*keys, *minus)]
+    raw = scratch(min(BLOCK_BYTES, 8 * count * len(streams)))
     out = raw.data
     for block, start in enumerate(range(0, count, _PER_BLOCK)):
         part = halves[2 * start : 2 * (start + _PER_BLOCK)]
@@ -96,6 +96,7 @@ def sum_streams(keys: Sequence[bytes], count: int) -> Elements:
                 stream.fill(block, size, out[row * size :])
             words = raw[: len(group) * size].view(np.uint64)
             words &= _P
+            words[max(0, len(keys) - first) * size // 8 :] ^= _P  # p is all ones, so this negates
             rows = words.view(np.uint32).reshape(len(group), -1)
             part += rows[0] if len(group) == 1 else rows.sum(axis=0, dtype=np.uint64)
     low, high = halves[0::2], halves[1::2]

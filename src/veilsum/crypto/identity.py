@@ -80,6 +80,7 @@ class Identity:
         self.name = name
         self.seed = seed
         self.signing_key, self._signer = sodium.crypto_sign_seed_keypair(derive(seed, "signing"))
+        self._shared: dict[bytes, bytes] = {}
 
     @classmethod
     def generate(cls, name: str) -> "Identity":
@@ -92,6 +93,12 @@ class Identity:
     @property
     def encryption_key(self) -> bytes:
         return self.exchange.public
+
+    def shared_with(self, encryption_key: bytes) -> bytes:
+        """The raw long-term secret with another party. It is never stored."""
+        if encryption_key not in self._shared:
+            self._shared[encryption_key] = self.exchange.agree(encryption_key)
+        return self._shared[encryption_key]
 
     def sign(self, label: str, *parts: object) -> bytes:
         return sodium.crypto_sign(statement(label, *parts), self._signer)[:SIGNATURE_BYTES]

@@ -55,10 +55,8 @@ class Masks:
         return Masks(self.minus, self.plus)
 
     def on_lane(self, lane: Elements) -> Elements:
-        for keys, combine in ((self.plus, field.add), (self.minus, field.subtract)):
-            if keys:
-                lane = combine(lane, field.sum_streams(derive_each(keys, "lane"), len(lane)))
-        return lane
+        plus, minus = (derive_each(keys, "lane") for keys in (self.plus, self.minus))
+        return field.add(lane, field.sum_streams(plus, len(lane), minus))
 
     def on_ring(self, values: Array) -> None:
         if len(values):

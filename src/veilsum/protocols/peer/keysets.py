@@ -4,12 +4,12 @@ They bind only the fingerprint (which covers the run), the cohort and a counter,
 on the previous sum. The pair keys agreed here seal the shares, and later make the MACs that stand
 in for signatures: only the addressee checks each one, so it need convince nobody else.
 
-A survey and the sum after it are over the same update, so they share one handshake. The second key
-set has its own mask key and seed, but its pair keys are hashed from the survey's.
+They also endorse the key set that rides on their sum. A survey and the sum after it are over the
+same update, so there the next pair keys are hashed from these, and not agreed anew.
 """
 
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -48,11 +48,21 @@ class KeySet(Record, frozen=True):
         return (self.fingerprint, self.counter) == (seat.federation.fingerprint, counter)
 
 
-class SurveyKeys(NamedTuple):
-    """What the key set that rides on a survey inherits from it."""
+class Carrier(NamedTuple):
+    """The sum that a key set rides on."""
 
     pair_keys: Mapping[str, bytes]
-    endorsements: bytes
+    is_survey: bool
+
+    def endorsing_keys(self, seat: Seat) -> list[bytes]:
+        """Into a later round they take the long-term keys too, which a stolen state lacks."""
+        if self.is_survey:
+            return list(self.pair_keys.values())
+        lasting = (
+            seat.identity.shared_with(seat.members[n].encryption_key) for n in self.pair_keys
+        )
+        pairs = zip(self.pair_keys.values(), lasting, strict=True)
+        return [derive(key, "endorsing key", secret) for key, secret in pairs]
 
 
 def draw(seat: Seat, counter: Counter) -> KeySet:
@@ -72,9 +82,9 @@ def check_advert(fingerprint: bytes, counter: Counter, party: Party, advert: Adv
         raise Forged(f"the keys shown for {party.name} are not signed by it") from None
 
 
-def endorse(pair_keys: Sequence[bytes], name: str, counter: Counter, advert: Advert) -> bytes:
+def endorse(keys: Sequence[bytes], name: str, counter: Counter, advert: Advert) -> bytes:
     """A MAC for each peer, which spares it the check of the advert's signature."""
-    return macs_to(pair_keys, "key set", name, digest("advert", counter, advert))
+    return macs_to(keys, "key set", name, digest("advert", counter, advert))
 
 
 def check_names(names: Sequence[str], among: Mapping[str, object], what: str) -> None:
@@ -86,18 +96,22 @@ def check_names(names: Sequence[str], among: Mapping[str, object], what: str) ->
 
 
 def deal(
-    seat: Seat, keys: KeySet | None, request: Deal, survey: SurveyKeys | None = None
+    seat: Seat,
+    keys: KeySet | None,
+    request: Deal,
+    carrier: Carrier | None = None,
+    endorsements: bytes = b"",
 ) -> tuple[KeySet, Shares]:
     if keys is None or not keys.is_for(seat, request.counter) or keys.cohort:
         raise OutOfTurn("this key set was not advertised, or is shared out already")
     _check_cohort(seat, keys, request)
-    if survey is not None and request.cohort != tuple(survey.pair_keys):
-        raise UnsafeRequest("the key set that rides on a survey must be for the survey's members")
-    _check_adverts(seat, keys, request, survey)
+    endorsed = _endorsed(seat, request, carrier, endorsements) if carrier else ()
+    _check_adverts(seat, keys, request, endorsed)
     cohort, place = request.cohort, request.cohort.index(seat.identity.name)
     fingerprint = seat.federation.fingerprint
     cohort_digest = digest("cohort", fingerprint, keys.counter, cohort, request.adverts)
-    agreed = _agree(keys, request.adverts, place) if survey is None else survey.pair_keys.values()
+    inherited = carrier.pair_keys.values() if carrier and carrier.is_survey else None
+    agreed = inherited or _agree(keys, request.adverts, place)
     pair_keys = [
         derive(secret, "pair", cohort_digest, min(place, i), max(place, i))
         for i, secret in enumerate(agreed)
@@ -138,19 +152,26 @@ def _check_cohort(seat: Seat, keys: KeySet, request: Deal) -> None:
         )
 
 
-def _check_adverts(seat: Seat, keys: KeySet, request: Deal, survey: SurveyKeys | None) -> None:
+def _check_adverts(seat: Seat, keys: KeySet, request: Deal, endorsed: Collection[str]) -> None:
     shown = dict(zip(request.cohort, request.adverts, strict=True))
     if shown.pop(seat.identity.name, None) != keys.advert:
         raise Forged("the cohort does not hold this member's own keys")
-    if survey is not None:
-        # A false endorsement leaves it to the signature, so no member can stop the others by one.
-        macs = split_rows(survey.endorsements, len(request.cohort), MAC_BYTES, "the endorsements")
-        for (name, key), mac in zip(survey.pair_keys.items(), macs, strict=True):
-            advert = shown.get(name)
-            if advert and hmac.compare_digest(mac, endorse([key], name, keys.counter, advert)):
-                del shown[name]
-    for name, advert in shown.items():
-        check_advert(seat.federation.fingerprint, keys.counter, seat.members[name], advert)
+    for name in shown:
+        if name not in endorsed:
+            check_advert(seat.federation.fingerprint, keys.counter, seat.members[name], shown[name])
+
+
+def _endorsed(seat: Seat, request: Deal, carrier: Carrier, endorsements: bytes) -> set[str]:
+    """A false endorsement leaves it to the signature, so no member can stop the others by one."""
+    if request.cohort != tuple(carrier.pair_keys):
+        raise UnsafeRequest("a key set that rides on a sum must be for that sum's members")
+    macs = split_rows(endorsements, len(request.cohort), MAC_BYTES, "the table of endorsements")
+    rows = zip(request.cohort, request.adverts, carrier.endorsing_keys(seat), macs, strict=True)
+    return {
+        name
+        for name, advert, key, mac in rows
+        if hmac.compare_digest(mac, endorse([key], name, request.counter, advert))
+    }
 
 
 def open_boxes(

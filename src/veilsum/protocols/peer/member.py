@@ -75,10 +75,8 @@ def advertise(state: PeerState, seat: Seat, request: Advertise) -> tuple[PeerSta
     return replace(state, counter=request.counter, prepared=keys), keys.advert
 
 
-def share(
-    state: PeerState, seat: Seat, request: Deal, survey: keysets.SurveyKeys | None = None
-) -> tuple[PeerState, Shares]:
-    keys, shares = keysets.deal(seat, state.prepared, request, survey)
+def share(state: PeerState, seat: Seat, request: Deal) -> tuple[PeerState, Shares]:
+    keys, shares = keysets.deal(seat, state.prepared, request)
     return replace(state, prepared=keys), shares
 
 
@@ -170,9 +168,9 @@ def sign(state: PeerState, seat: Seat, request: Sign) -> tuple[PeerState, Signed
     signatures = keysets.macs_to([*pair_keys.values()], "list", seat.identity.name, claim)
     state, advert = advertise(state, seat, request.next_keys)
     endorsements = b""
-    if is_survey(joined.position):
-        counter, name = request.next_keys.counter, seat.identity.name
-        endorsements = keysets.endorse([*pair_keys.values()], name, counter, advert)
+    if request.endorse and pair_keys.keys() <= seat.members.keys():
+        keys = keysets.Carrier(pair_keys, is_survey(joined.position)).endorsing_keys(seat)
+        endorsements = keysets.endorse(keys, seat.identity.name, request.next_keys.counter, advert)
     signed = Signed(signatures, advert, endorsements)
     return replace(state, joined=replace(joined, signed=names)), signed
 
@@ -210,10 +208,11 @@ def reveal(state: PeerState, seat: Seat, request: Reveal) -> tuple[PeerState, Re
     )
     next_shares = None
     if request.next_keys is not None:
-        # Only within a round: each round's own handshake shuts out one who stole an older state.
-        survey = keysets.SurveyKeys(pair_keys, request.endorsements)
-        inherited = survey if is_survey(joined.position) else None
-        state, next_shares = share(state, seat, request.next_keys, inherited)
+        carrier = keysets.Carrier(pair_keys, is_survey(joined.position))
+        keys, next_shares = keysets.deal(
+            seat, state.prepared, request.next_keys, carrier, request.endorsements
+        )
+        state = replace(state, prepared=keys)
     spent = replace(joined, pair_keys=b"", boxes=b"")
     return replace(state, joined=spent), Revealed(shares, next_shares)
 

@@ -76,6 +76,8 @@ class Sign(Message, frozen=True):
     contributors: Names
     vouches: bytes
     next_keys: Advertise
+    endorse: bool = False
+    """Whether the next keys are likely to be dealt on this sum's release."""
 
 
 class Signed(Message, frozen=True):
@@ -83,7 +85,7 @@ class Signed(Message, frozen=True):
     """A MAC of the list, for each member masked with."""
     next_keys: Advert
     endorsements: bytes = b""
-    """After a survey: a MAC of the next keys, for each member masked with."""
+    """If asked for: a MAC of the next keys, for each member masked with."""
 
 
 class Reveal(Message, frozen=True):
@@ -92,7 +94,7 @@ class Reveal(Message, frozen=True):
     signatures: bytes
     next_keys: Deal | None
     endorsements: bytes = b""
-    """After a survey: each member's MAC of its next keys."""
+    """With `next_keys`: each member's MAC of its next keys."""
 
 
 class Revealed(Message, frozen=True):

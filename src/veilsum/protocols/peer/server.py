@@ -71,7 +71,11 @@ class PeerSum:
         # Step 4: everyone signs one list of contributors. The next sum's step 1 rides along.
         advertise = self._advertise(order.round)
         vouches = _readdress(total.vouches, peers, audience, wire.MAC_BYTES)
-        lists = {n: wire.Sign(position, contributors, vouches[n], advertise) for n in audience}
+        # After a dropout the next cohort will likely differ, and its shares would be wasted.
+        rides = tuple(audience) == peers and (order.is_survey or not self._last_round)
+        lists = {
+            n: wire.Sign(position, contributors, vouches[n], advertise, rides) for n in audience
+        }
         signed = {
             name: reply
             for name, reply in courier.ask("sign", lists, wire.Signed)
@@ -81,14 +85,12 @@ class PeerSum:
 
         # Step 5: shares of seeds or of mask keys, never both. The next sum's step 2 rides along.
         signers = tuple(sorted(signed))
-        # After a dropout the next cohort will likely differ, and the shares would be wasted.
-        more_sums = order.is_survey or not self._last_round
-        steady = signers if signers == peers and more_sums else ()
+        steady = signers if rides and signers == peers else ()
         deal = self._deal(courier, seat, advertise, ((n, signed[n].next_keys) for n in steady))
         rider = deal if deal.cohort == peers else None
         signatures = {name: reply.signatures for name, reply in signed.items()}
         signatures = _readdress(signatures, peers, signers, wire.MAC_BYTES)
-        endorsements = _endorsements(signed, peers) if rider and order.is_survey else {}
+        endorsements = _endorsements(signed, peers) if rider else {}
         reveals = {
             name: wire.Reveal(
                 position, signers, signatures[name], rider, endorsements.get(name, b"")
