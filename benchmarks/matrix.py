@@ -28,8 +28,11 @@ INPUTS = [
     ("ResNet-18, 11.7M", 3, models.resnet18),
     ("GPT-2, 124M", 3, models.gpt2),
     ("10,000 parameters", 300, partial(models.plain, 1, 10_000)),
+    ("10,000 parameters", 1_000, partial(models.plain, 1, 10_000)),
 ]
 _MOST_SCREENED = 200
+_PROTOCOLS = ("masks", "multikey", "verifiable")
+"""The largest cohort runs only these: keys are nearly all of its cost, whatever the layer."""
 _PEER_NEIGHBOURS = 21
 
 
@@ -41,6 +44,8 @@ def _cell(feature, base, updates):
     if (reference and members > _MOST_SCREENED) or (
         feature == "curve" and parameters > CURVE_PARAMETERS
     ):
+        return None
+    if members >= 1_000 and feature not in _PROTOCOLS:
         return None
     simulation = Simulation(members, **policy)
     play = partial(simulation.round, updates, base=base, reference=reference)

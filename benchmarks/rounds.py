@@ -85,7 +85,6 @@ def _wall_seconds(cores, protocol, parameters):
 
 def cores(quick=False):
     """Wall time of a steady round of 5 members, pinned to one core and to two (Linux)."""
-    parameters = 100_000 if quick else 11_000_000
     return [
         {
             "protocol": protocol,
@@ -93,6 +92,7 @@ def cores(quick=False):
             "one": in_new_process(_wall_seconds, 1, protocol, parameters),
             "two": in_new_process(_wall_seconds, 2, protocol, parameters),
         }
+        for parameters in ([100_000] if quick else [11_000_000, 30_000_000])
         for protocol in ("masking", "multikey", "verifiable")
     ]
 

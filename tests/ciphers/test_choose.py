@@ -37,13 +37,13 @@ def test_no_words_need_no_cipher(name):
 
 @pytest.mark.parametrize(
     ("members", "words", "bits"),
-    [(10, 10**6, 32), (10, 124 * 10**6, 32), (10, 10**6, 16), (20, 10**6, 32), (1000, 16_384, 32)],
+    [(10, 10**6, 32), (10, 124 * 10**6, 32), (10, 10**6, 16), (100, 10**5, 32), (1000, 16_384, 32)],
 )
 def test_auto_takes_masks_for_small_cohorts_and_small_models(members, words, bits):
     assert choose_cipher("auto", words, bits, members) is None
 
 
-@pytest.mark.parametrize(("members", "words"), [(100, 10**5), (1000, 10**5), (40, 10**7)])
+@pytest.mark.parametrize(("members", "words"), [(100, 10**6), (1000, 10**5), (40, 10**7)])
 def test_auto_takes_the_lattice_for_large_cohorts(members, words):
     assert isinstance(choose_cipher("auto", words, 32, members), LatticeCipher)
     assert choose_cipher("masks", words, 32, members) is None

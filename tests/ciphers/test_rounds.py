@@ -41,11 +41,11 @@ def test_exact_sum_over_several_limbs(cipher):
 
 
 def test_a_large_cohort_gets_the_lattice_by_default():
-    updates = normal_updates(70, 100_000)
+    updates = normal_updates(70, 1_000_000)
     result = Simulation(70).round(updates, drop=dict.fromkeys(range(21), "upload"))
     assert_exact(result, updates)
     assert len(result.included) == 49
-    assert result.cost.upload_bytes > 5 * 100_000
+    assert result.cost.upload_bytes > 5 * 1_000_000
 
 
 def test_a_model_too_large_for_the_curve_is_refused_with_the_limit():

@@ -1,4 +1,4 @@
-"""Writes the sample states in `states-1`. A new format gets a new folder; this one never changes.
+"""Writes the sample states in the present format. An earlier format's folder never changes.
 
 PYTHONPATH=tests python tests/formats/make_states.py
 """
@@ -11,9 +11,10 @@ from support.stored import POLICIES, consortium
 from veilsum.protocols.peer.messages import Reveal
 from veilsum.roles.member import Member
 from veilsum.roles.messages import Fetch
+from veilsum.roles.store import VERSION
 from veilsum.wire.courier import address, read_request
 
-FOLDER = Path(__file__).parent / "states-1"
+FOLDER = Path(__file__).parent / f"states-{VERSION}"
 
 
 def write(name):

@@ -12,18 +12,24 @@ from veilsum.protocols.contract import Seat
 from veilsum.roles import checkpoints
 from veilsum.roles.ledger import Ledger
 from veilsum.roles.messages import Checkpoint, Restore
+from veilsum.roles.store import VERSION
 from veilsum.wire import codec
 
-SAMPLES = Path(__file__).parents[1] / "formats" / "states-1"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
-def copy_of(name, tmp_path):
-    return Path(shutil.copytree(SAMPLES / name, tmp_path / name))
+@pytest.fixture(params=range(1, VERSION + 1))
+def samples(request):
+    return FORMATS / f"states-{request.param}"
+
+
+def copy_of(samples, name, tmp_path):
+    return Path(shutil.copytree(samples / name, tmp_path / name))
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_a_stored_run_opens_and_carries_on(name, tmp_path):
-    group = consortium(copy_of(name, tmp_path), name)
+def test_a_stored_run_opens_and_carries_on(samples, name, tmp_path):
+    group = consortium(copy_of(samples, name, tmp_path), name)
     member = group.members()["m0"]
     assert member.trained().steps == 2
     if name == "private":
@@ -36,9 +42,9 @@ def test_a_stored_run_opens_and_carries_on(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_a_stored_checkpoint_restores(name, tmp_path):
-    group = consortium(copy_of(name, tmp_path), name)
-    packet = codec.Packet.parse((SAMPLES / name / "checkpoint").read_bytes())
+def test_a_stored_checkpoint_restores(samples, name, tmp_path):
+    group = consortium(copy_of(samples, name, tmp_path), name)
+    packet = codec.Packet.parse((samples / name / "checkpoint").read_bytes())
     state = group.members()["m0"].state
     seats = [
         Seat(group.federation, group.identities[member], group.federation.members, state.secret.key)
@@ -50,7 +56,7 @@ def test_a_stored_checkpoint_restores(name, tmp_path):
 
 
 def newer(path):
-    path.write_bytes(path.read_bytes().replace(b" 1\n", b" 2\n", 1))
+    path.write_bytes(path.read_bytes().replace(b" 1\n", b" 99\n", 1))
 
 
 def flip(path):
@@ -67,7 +73,7 @@ def model_file(folder):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: newer(folder / "state"), "has format 2.*upgrade veilsum"),
+        (lambda folder: newer(folder / "state"), "has format 99.*upgrade veilsum"),
         (lambda folder: flip(folder / "state"), "checksum"),
         (lambda folder: (folder / "state").write_bytes(b""), "damaged"),
         (lambda folder: flip(model_file(folder)), "missing or damaged"),
@@ -75,7 +81,7 @@ def model_file(folder):
     ],
 )
 def test_a_damaged_or_newer_state_is_named_and_left_alone(tmp_path, party, damage, cause):
-    folder = copy_of("masking", tmp_path)
+    folder = copy_of(FORMATS / "states-1", "masking", tmp_path)
     damage(folder / party)
     before = {path: path.read_bytes() for path in (folder / party).iterdir()}
     with pytest.raises(StorageError, match=cause):

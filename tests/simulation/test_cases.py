@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from veilsum import (
     PolicyError,
     RoundFailed,
     Simulation,
+    memory,
     secure_mean,
     secure_sum,
 )
@@ -211,6 +213,19 @@ def test_a_member_that_never_answers_is_named(policy):
     result = liar.sim.round(updates)
     assert result.excluded == {2: 'withheld at step "upload"'}
     assert_exact(result, updates)
+
+
+def test_a_simulation_holds_no_upload_once_it_is_summed(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory._Pool())  # or earlier tests' arrays would serve
+    updates = [np.ones(2_000_000, np.float32)] * 12
+    simulation = Simulation(12)
+    tracemalloc.start()
+    try:
+        simulation.round(updates)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 7 * updates[0].nbytes
 
 
 def test_a_party_with_a_stale_file_is_told_that_the_fingerprints_differ(policy):

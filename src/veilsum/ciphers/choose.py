@@ -7,10 +7,10 @@ from veilsum.ciphers.curve import CurveCipher
 from veilsum.ciphers.lattice import LatticeCipher
 from veilsum.encoding.shape import CipherName
 
-_FEWEST_LATTICE_WORDS = 1 << 15
 # Costs to a member, with its share of the server's, in units of one byte of mask.
-_LATTICE_PER_WORD = 160
-_LATTICE_PER_SUM = 10_000_000
+_LATTICE_PER_WORD = 70
+_LATTICE_PER_SUM = 90_000_000
+"""Most of this is loading Numba, spread over a hundred rounds."""
 _KEY_PER_PEER = 8_000
 
 
@@ -19,7 +19,7 @@ def _lattice_is_cheaper(words: int, bits: int, members: int) -> bool:
     masks = (members // 2 + 2) * 121 // 100
     by_masks = masks * words * (2 if bits <= 16 else 4)
     by_lattice = masks * _KEY_PER_PEER + words * _LATTICE_PER_WORD + _LATTICE_PER_SUM
-    return words >= _FEWEST_LATTICE_WORDS and by_lattice < by_masks
+    return by_lattice < by_masks
 
 
 @functools.lru_cache(maxsize=16)

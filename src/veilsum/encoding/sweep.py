@@ -96,7 +96,8 @@ class Sweep:
     def _scale(self, block: Block, values: Array, out: Array) -> Array:
         if self._excess is not None:
             values = np.ldexp(values, block.per_value(self._excess), out=out)
-        return np.multiply(values, block.per_value(self._factors), out=out, dtype=out.dtype)
+        np.multiply(values, block.per_value(self._factors), out=out, dtype=out.dtype)
+        return out
 
     def _write(
         self, section: Section, block: Block, values: Array, spare: Floats, words: Words

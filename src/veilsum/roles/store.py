@@ -11,7 +11,7 @@ from veilsum.wire import codec, files
 from veilsum.wire.blob import SPILL_BYTES, Blob
 from veilsum.wire.codec import Digest, Packet, Record
 
-VERSION = 1
+VERSION = 2
 _SUFFIX = ".bulk"
 _SMALL_BYTES = 1 << 15
 """Bulk data up to this size is cheaper to write again with each state than to give a file."""
@@ -24,6 +24,7 @@ class _Index(Record, frozen=True):
     header: bytes
     blobs: tuple[Digest, ...]
     small: dict[Digest, bytes] = {}  # noqa: RUF012
+    """Version 1 has none."""
 
 
 class Store:

@@ -98,11 +98,12 @@ def write_record(path: Path, kind: str, version: int, body: bytes) -> None:
 
 
 def read_record(path: Path, kind: str, version: int) -> bytes:
+    """The body of a file of this version, or of an earlier one."""
     title, newline, rest = path.read_bytes().partition(b"\n")
     found_kind, _, found_version = title.rpartition(b" ")
     if found_kind != f"veilsum {kind}".encode() or not found_version[:9].isdigit():
         raise StorageError(f"{path} is damaged, or is not a veilsum {kind} file")
-    if found_version != str(version).encode():
+    if int(found_version[:9]) > version:
         raise StorageError(
             f"{path} has format {found_version[:9].decode()}, and this release reads {version}: "
             "upgrade veilsum"
