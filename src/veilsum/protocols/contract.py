@@ -123,7 +123,7 @@ class SecureSum(Protocol):
 
     def wind_down(self) -> None:
         """The coming round is the last, so it need prepare nothing for another."""
-        return None
+        return
 
     def run(
         self,
