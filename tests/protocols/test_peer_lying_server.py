@@ -479,3 +479,25 @@ def test_one_who_did_not_sign_rejects_a_padded_or_empty_list(padding):
     result = held(liar, PeerResult)[VICTIM]
     names = (*result.contributors, padding) if padding else ()
     assert liar.send(VICTIM, replace(result, contributors=names)).kind == "SumRejected"
+
+
+@pytest.mark.parametrize("reveal", ["every-round", "never"])
+def test_a_change_to_any_limb_of_any_kind_of_tensor_is_rejected(reveal):
+    """The check rides on the decoding, so it must be shown every word that is decoded."""
+    update = {"a": np.ones(1, np.float32), "b": np.ones(1), "count": np.array(3)}
+    liar = Liar(10, reveal=reveal)
+    liar.sim.round([update] * 10)
+    results = held(liar, PeerResult, [update] * 10)
+    words = len(results[VICTIM].bulk) // 4
+    assert 5 <= words < 10
+    for index, (name, result) in zip(range(words), results.items(), strict=False):
+        altered = replace(result, bulk=add_one(result.bulk, np.uint32, index))
+        assert liar.send(name, altered).kind == "SumRejected"
+    assert not isinstance(liar.send("member-9", results["member-9"]), Refusal)
+
+
+def test_an_altered_exact_sum_is_rejected():
+    liar = Liar(5)
+    liar.on_request[PeerResult] = lambda _, result: ALTERATIONS["a word"](result)
+    with pytest.raises(SumRejected):
+        liar.sim.sum([np.arange(4)] * 5, 3)

@@ -18,13 +18,14 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import DTypeLike
 
 from veilsum import cores, memory
-from veilsum.arrays import Array
+from veilsum.arrays import Array, Watch
 
 BLOCK_BYTES = 1 << 18
 _TAG_BYTES = _AES_BYTES = 16
 _XTS = modes.XTS(bytes(_AES_BYTES))
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
 _BLOCKS_PER_THREAD = 128
+_BLOCKS_WATCHED = 4
 
 
 def fresh_key() -> bytes:
@@ -61,10 +62,13 @@ def scratch(size: int = BLOCK_BYTES) -> Array:
     return memory.empty(size + _TAG_BYTES, np.uint8)
 
 
-def add_streams(total: Array, plus: Sequence[bytes], minus: Sequence[bytes] = ()) -> None:
+def add_streams(
+    total: Array, plus: Sequence[bytes], minus: Sequence[bytes] = (), before: Watch | None = None
+) -> None:
     """Add and subtract the keys' masks in place, wrapping at the width of unsigned `total`.
 
-    All masks pass over one block before the next, so the block stays in cache.
+    All masks pass over one block before the next, so the block stays in cache. `before` is shown
+    every value just before it is masked.
     """
     per_block = BLOCK_BYTES // total.itemsize
 
@@ -75,6 +79,9 @@ def add_streams(total: Array, plus: Sequence[bytes], minus: Sequence[bytes] = ()
         numbers, raw = memory.empty(size // 8, np.uint64), scratch(size)
         plaintext, out = numbers.data.cast("B"), raw.data
         for block in blocks:
+            if before is not None and (block - blocks[0]) % _BLOCKS_WATCHED == 0:
+                stop = min(block + _BLOCKS_WATCHED, blocks[-1] + 1)
+                before(block * per_block, total[block * per_block : stop * per_block])
             numbers.fill(block)
             part = total[block * per_block : (block + 1) * per_block]
             mask = raw[: part.nbytes].view(total.dtype)

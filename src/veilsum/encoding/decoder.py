@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from veilsum import cores
-from veilsum.arrays import Array, Floats, Words
+from veilsum.arrays import Array, Floats, Watch, Words
 from veilsum.encoding.blocks import Block, blocks_per_thread, work_buffers
 from veilsum.encoding.plan import Plan, Section
 from veilsum.encoding.scale import Scale
@@ -35,6 +35,7 @@ def decode_mean(
     weight: float,
     base: Sequence[Array] | None,
     adjust: Adjust | None = None,
+    watch: Watch | None = None,
 ) -> list[Array]:
     """`base` plus the weighted mean change, in the layout's dtypes, the same on every machine."""
     plan = scale.plan
@@ -49,6 +50,9 @@ def decode_mean(
         for section, block in items:
             values = buffer[: block.size]
             *upper, values[:] = block.limbs_in(words)
+            if watch is not None:
+                for index, limb in enumerate((*upper, values)):
+                    watch(block.first_word + index * block.size, limb)
             for limb in reversed(upper):
                 values /= 2 << section.level_bits
                 values += limb

@@ -6,12 +6,13 @@ and a reply; they raise `Refused`, and then the old state stands.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Protocol, TypeAlias
 
 from msgspec import Meta
 
-from veilsum.arrays import Elements, Words
+from veilsum.arrays import Elements, Watch, Words
 from veilsum.crypto.identity import Identity
 from veilsum.encoding.job import Job
 from veilsum.encoding.shape import Shape, Summand
@@ -96,7 +97,13 @@ class Opened:
 
     lane: Elements
     words: Callable[[], Words]
-    """Opens the bulk, and checks it if this is a member. Never called after a miss."""
+    """Opens the bulk. Never called after a miss."""
+    checking: Callable[[Words], AbstractContextManager[Watch | None]] = lambda _: nullcontext()
+    """A member's check of the words, unless `words` has made it. It raises as the block ends.
+
+    Decode within the block, and let nothing out before then. Showing the words to the watcher as
+    they are decoded spares it a pass of its own.
+    """
 
 
 @dataclass(frozen=True, repr=False)

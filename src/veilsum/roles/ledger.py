@@ -5,13 +5,14 @@ who saw the same results hold the same one. The server holds one too, unless the
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from veilsum.arrays import Array, Words
+from veilsum.arrays import Array, Watch, Words
 from veilsum.crypto import field
 from veilsum.crypto.hashing import digest
 from veilsum.encoding.decoder import decode_exact, decode_mean
@@ -154,15 +155,16 @@ def settle(
 
     values: list[Array] | None = None
     rounding: Sequence[float] = [0.0] * len(job.layout.tensors)
-    if words is not None and job.exact:
-        values = decode_exact(plan, words)
-    elif words is not None and not lane_only and weight > 0:
-        rounding = scale.rounding(len(contributors), weight).tolist()
-        if ledger.model is not None and job.kind == "mean":
-            values, model = _step(policy, ledger.model, scale, words, weight)
-            after = replace(after, model=model)
-        else:
-            values = decode_mean(scale, words, weight, base)
+    with nullcontext() if words is None else opened.checking(words) as watch:
+        if words is not None and job.exact:
+            values = decode_exact(plan, words)
+        elif words is not None and not lane_only and weight > 0:
+            rounding = scale.rounding(len(contributors), weight).tolist()
+            if ledger.model is not None and job.kind == "mean":
+                values, model = _step(policy, ledger.model, scale, words, weight, watch)
+                after = replace(after, model=model)
+            else:
+                values = decode_mean(scale, words, weight, base, watch=watch)
     named = None if values is None else job.layout.named(values)
     metrics = dict(zip(job.metrics, sums, strict=False))
     outcome = Outcome(order.round, job, contributors, named, weight, metrics, rounding)
@@ -174,10 +176,10 @@ def _scales(plan: Plan, exponents: Array | None) -> Scales | None:
 
 
 def _step(
-    policy: Policy, model: KeptModel, scale: Scale, words: Words, weight: float
+    policy: Policy, model: KeptModel, scale: Scale, words: Words, weight: float, watch: Watch | None
 ) -> tuple[list[Array], KeptModel]:
     step, layout = Step(policy, scale.plan.parameters, model.moments), model.layout
-    values = decode_mean(scale, words, weight, layout.arrays(model.weights), step.adjust)
+    values = decode_mean(scale, words, weight, layout.arrays(model.weights), step.adjust, watch)
     for tensor in values:
         tensor.flags.writeable = False
     still = 0 if step.moved else model.still + 1

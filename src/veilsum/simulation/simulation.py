@@ -197,7 +197,9 @@ class Simulation:
         self.server = Server(federation, self._server_identity, self._link)
 
     def _note_outcome(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+        # In a single round the server's mean is the same, if it has one. That spares a copy.
+        if self.federation.policy.sealed or self._work is not self._desks:
+            self._outcome = outcome
 
     def _take_outcome(self, summary: RoundSummary) -> Outcome | None:
         """Not an earlier round's, which a member that missed it may have been sent since."""

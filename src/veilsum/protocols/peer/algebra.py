@@ -12,7 +12,7 @@ the lane alone, which then carries the cipher's key.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from veilsum.arrays import Array, Elements
+from veilsum.arrays import Array, Elements, Watch
 from veilsum.ciphers.base import Cipher
 from veilsum.ciphers.choose import choose_cipher
 from veilsum.crypto import field
@@ -58,9 +58,10 @@ class Masks:
         plus, minus = (derive_each(keys, "lane") for keys in (self.plus, self.minus))
         return field.add(lane, field.sum_streams(plus, len(lane), minus))
 
-    def on_ring(self, values: Array) -> None:
+    def on_ring(self, values: Array, before: Watch | None = None) -> None:
         if len(values):
-            add_streams(values, derive_each(self.plus, "bulk"), derive_each(self.minus, "bulk"))
+            plus, minus = (derive_each(keys, "bulk") for keys in (self.plus, self.minus))
+            add_streams(values, plus, minus, before)
 
 
 def mask_key_of(secret: bytes) -> ExchangeKey:

@@ -1,9 +1,12 @@
 """The member's side of the peer sum: each step, and the rules that it refuses to break."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from msgspec.structs import replace
 
-from veilsum.arrays import Elements, Words
+from veilsum.arrays import Elements, Watch, Words
 from veilsum.crypto import field
 from veilsum.crypto.hashing import digest
 from veilsum.crypto.shamir import SECRET_BYTES
@@ -134,24 +137,23 @@ def _hide(
     index: int,
 ) -> tuple[Blob, Blob]:
     """A spoiled bulk makes the opened sum uniform, and looks like any other upload."""
-    words, cipher = summand.words, frame.cipher
+    cipher, spoiled = frame.cipher, summand.words is None
+    if (words := summand.words) is None:
+        noise = Stream(fresh_key())
+        words = np.zeros(shape.words, np.int32) if cipher else noise.read(shape.words, np.int32)
     bulk_pad, lane_pad = tagger.pads([index])
-    bulk_tag = int(field.random(1)[0]) if words is None else tagger.of_words(words) + bulk_pad
-    lane = np.empty(frame.lane, np.uint64)
+    lane, tag = np.empty(frame.lane, np.uint64), tagger.running(words)
     lane[frame.payload] = summand.lane
     if cipher is not None:
         key = cipher.draw_key()
-        lane[frame.key] = cipher.draw_key() if words is None else key
-        bulk = cipher.encrypt(
-            view, key, np.zeros(shape.words, np.int32) if words is None else words
-        )
+        lane[frame.key] = cipher.draw_key() if spoiled else key
+        bulk = cipher.encrypt(view, key, words)
     else:
-        if words is None:
-            words = Stream(fresh_key()).read(shape.words, np.int32)
         values = frame.ring.from_signed(words)
-        masks.on_ring(values)
+        masks.on_ring(values, lambda start, span: tag.take(start, words[start:][: len(span)]))
         bulk = frame.ring.pack(values)
-    lane[-2] = bulk_tag % field.PRIME
+    bulk_tag = (tag.finish() + bulk_pad) % field.PRIME
+    lane[-2] = field.random(1)[0] if spoiled else bulk_tag
     lane[-1] = (tagger.of_lane(lane[:-1]) + lane_pad) % field.PRIME
     return Blob(masks.on_lane(lane)), bulk
 
@@ -233,23 +235,26 @@ def open_result(state: PeerState, seat: Seat, result: PeerResult) -> Opened:
     if (tagger.of_lane(lane[:-1]) + lane_pad) % field.PRIME != int(lane[-1]):
         raise SumRejected("the lane's tag does not match")
 
-    def checked_words() -> Words:
+    def words() -> Words:
         if result.bulk is None:
             raise SumRejected("the result has no bulk")
         if unseal is None:
-            words = frame.ring.read_signed(result.bulk)
-        elif frame.cipher is not None:
-            words = frame.cipher.decrypt(view, lane[frame.key], result.bulk)
-        else:
-            values = frame.ring.zeros()
-            frame.ring.add_packed(values, result.bulk)
-            unseal.on_ring(values)
-            words = frame.ring.to_signed(values)
-        if (tagger.of_words(words) + bulk_pad) % field.PRIME != int(lane[-2]):
-            raise SumRejected("the bulk's tag does not match")
-        return words
+            return frame.ring.read_signed(result.bulk)
+        if frame.cipher is not None:
+            return frame.cipher.decrypt(view, lane[frame.key], result.bulk)
+        values = frame.ring.zeros()
+        frame.ring.add_packed(values, result.bulk)
+        unseal.on_ring(values)
+        return frame.ring.to_signed(values)
 
-    return Opened(lane[frame.payload], checked_words)
+    @contextmanager
+    def checking(words: Words) -> Iterator[Watch]:
+        tag = tagger.running(words)
+        yield tag.take
+        if (tag.finish() + bulk_pad) % field.PRIME != int(lane[-2]):
+            raise SumRejected("the bulk's tag does not match")
+
+    return Opened(lane[frame.payload], words, checking)
 
 
 def _joined(state: PeerState, seat: Seat, position: Position) -> Joined:
