@@ -1,6 +1,6 @@
 """Runs the benchmarks, and writes the performance page from their results.
 
-python -m benchmarks                  # all of them, in about 50 minutes
+python -m benchmarks                  # all of them, in about an hour
 python -m benchmarks rounds mqtt      # only these; the others keep their figures
 python -m benchmarks page             # only the page
 """

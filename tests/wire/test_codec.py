@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from veilsum.errors import Forged, MalformedMessage, StorageError
+from veilsum.wire import blob as blob_module
 from veilsum.wire import codec, files
 from veilsum.wire.blob import Blob, BlobWriter, Shelf
 from veilsum.wire.codec import Digest, Message, Packet
@@ -91,6 +92,15 @@ def test_a_blob_with_a_gap_is_not_finished(spill_bytes):
         pass
     writer.append(b"ab")
     assert bytes(writer.finish()) == b"ab\7\7\7\7"
+
+
+def test_a_long_shelf_loses_nothing_when_it_gives_back_the_cache(monkeypatch):
+    monkeypatch.setattr(blob_module, "_CACHED_BYTES", 4096)
+    monkeypatch.setattr(blob_module, "_UNCACHE_EVERY", 20_000)
+    shelf, rng = Shelf(0), np.random.default_rng(0)
+    uploads = [rng.bytes(size) for size in rng.integers(1, 30_000, 40)]
+    kept = [shelf.keep(Blob(upload)) for upload in uploads]
+    assert [bytes(blob) for blob in kept] == uploads
 
 
 def test_sealed_bulk_opens_only_whole_and_in_order():

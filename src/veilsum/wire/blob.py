@@ -3,6 +3,8 @@
 Roles and links read them in chunks, so no model-sized message is ever copied whole.
 """
 
+import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -23,6 +25,7 @@ from veilsum.errors import MalformedMessage, StorageError
 
 CHUNK_BYTES = 1 << 22
 SPILL_BYTES = memory.LARGEST
+_CACHED_BYTES, _UNCACHE_EVERY = 1 << 28, 1 << 24
 
 
 class _File:
@@ -45,8 +48,31 @@ class _File:
             self._handle.write(data)
 
 
-def _temporary_file() -> _File:
-    return _File(tempfile.TemporaryFile(prefix="veilsum-"))
+class _Spool(_File):
+    """Written once and read once. When long, it gives the OS's cache back as it goes.
+
+    Filling gigabytes of fresh pages costs several times the copies into them.
+    """
+
+    _moved = 0
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        super().read_into(offset, out)
+        self._count(len(out), behind=offset)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        super().write(offset, data)
+        self._count(len(data), behind=offset)
+
+    def _count(self, size: int, behind: int) -> None:
+        self._moved += size
+        if self._moved >= _UNCACHE_EVERY and behind > _CACHED_BYTES and sys.platform == "linux":
+            self._moved, length = 0, behind - _CACHED_BYTES
+            os.posix_fadvise(self._handle.fileno(), _CACHED_BYTES, length, os.POSIX_FADV_DONTNEED)
+
+
+def _temporary_file(kind: type[_File] = _File) -> _File:
+    return kind(tempfile.TemporaryFile(prefix="veilsum-"))
 
 
 def _as_bytes(part: Buffer | Array) -> memoryview:
@@ -219,7 +245,7 @@ class Shelf:
         if len(blob) <= self._room:
             self._room -= len(blob)
             return blob
-        self._file = self._file or _temporary_file()
+        self._file = self._file or _temporary_file(_Spool)
         start = self._end
         for chunk in blob.chunks():
             self._file.write(self._end, chunk)
