@@ -3,8 +3,11 @@
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
+
+_running = []
 
 
 def cpu_seconds(work):
@@ -14,10 +17,33 @@ def cpu_seconds(work):
     return time.process_time() - started, value
 
 
+def _new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function, *arguments):
     """So that no case inherits another's caches, kernels or heap."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with _new_process() as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _start(generator, *arguments):
+    _running.append(generator(*arguments))
+
+
+def _advance():
+    return next(_running[0])
+
+
+@contextmanager
+def stepped(generator, *arguments):
+    """A function that gets the generator's next value, from a new process that waits in between.
+
+    Two systems can so take turns, and meet the same moods of a shared machine.
+    """
+    with _new_process() as pool:
+        pool.submit(_start, generator, *arguments).result()
+        yield lambda: pool.submit(_advance).result()
 
 
 def normal_updates(members, parameters, seed=0):

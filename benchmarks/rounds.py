@@ -2,9 +2,10 @@
 
 import os
 import time
+from itertools import count, islice
 from statistics import median
 
-from benchmarks.common import check_mean, cpu_seconds, in_new_process, normal_updates
+from benchmarks.common import check_mean, cpu_seconds, in_new_process, normal_updates, stepped
 from veilsum import Simulation
 
 CASES = [  # members, parameters, dropouts, Flower's neighbours, our protocol, weighted
@@ -21,11 +22,11 @@ def _weights(members, weighted):
     return [100 + 37 * member for member in range(members)] if weighted else None
 
 
-def _rounds(members, parameters, dropouts, protocol, count, weights=None):
+def _rounds(members, parameters, dropouts, protocol, weights=None):
     """Each round's seconds and cost. The first includes making the keys and the federation."""
     drop = dict.fromkeys(range(members - dropouts, members), "upload")
     set_up, simulation = cpu_seconds(lambda: Simulation(members, protocol=protocol))
-    for seed in range(count):
+    for seed in count():
         updates = normal_updates(members, parameters, seed)
         seconds, result = cpu_seconds(lambda u=updates: simulation.round(u, weights, drop=drop))
         check_mean(result, updates, weights)
@@ -33,23 +34,26 @@ def _rounds(members, parameters, dropouts, protocol, count, weights=None):
         del result
 
 
-def _ours(*case):
-    return list(_rounds(*case))
-
-
-def _flowers(members, parameters, dropouts, neighbours, count, weights):
+def _flowers(members, parameters, dropouts, neighbours, weights):
     from benchmarks import secaggplus
 
     updates = normal_updates(members, parameters)
     options = {"neighbours": neighbours, "dropouts": dropouts, "weights": weights}
-    return [secaggplus.measure(updates, **options) for _ in range(count)]
+    while True:
+        yield secaggplus.measure(updates, **options)
 
 
 def compare(members, parameters, dropouts, neighbours, protocol, weighted=False, *, repeats):
     """Each side starts in a new process, so that both first rounds pay for fresh memory."""
     size, weights = (members, parameters, dropouts), _weights(members, weighted)
-    (first, _), *steady = in_new_process(_ours, *size, protocol, 2 + 2 * repeats, weights)
-    peer_first, *peers = in_new_process(_flowers, *size, neighbours, 1 + repeats, weights)
+    with (
+        stepped(_rounds, *size, protocol, weights) as ours,
+        stepped(_flowers, *size, neighbours, weights) as theirs,
+    ):
+        (first, _), peer_first, steady, peers = ours(), theirs(), [], []
+        for _ in range(repeats):
+            steady += [ours(), ours()]
+            peers.append(theirs())
     cost = steady[-1][1]
     return {
         "members": members,
@@ -103,7 +107,7 @@ def largest_cohort(quick=False):
 
     members, parameters = (50, 1_000) if quick else (1_000, 100_000)
     dropouts = 3 * members // 10
-    (seconds, cost), (steady, _) = _rounds(members, parameters, dropouts, "masking", 2)
+    (seconds, cost), (steady, _) = islice(_rounds(members, parameters, dropouts, "masking"), 2)
     peer = secaggplus.measure(normal_updates(members, parameters), neighbours=21, dropouts=dropouts)
     return [
         {
@@ -131,7 +135,7 @@ def narrow():
 def run(quick=False):
     if quick:
         return [compare(10, 10_000, 1, None, "masking", repeats=1)]
-    return [compare(*case, repeats=3) for case in CASES]
+    return [compare(*case, repeats=15 if case[0] == 10 else 5) for case in CASES]
 
 
 if __name__ == "__main__":
