@@ -15,39 +15,55 @@ from veilsum.errors import Forged
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_PRIME = (1 << 255) - 19
+_SMALL_ORDER = {
+    0,
+    1,
+    _PRIME - 1,
+    0x00B8495F16056286FDB1329CEB8D09DA6AC49FF1FAE35616AEB8413B7C7AEBE0,
+    0x57119FD0DD4E22D8868E1C58C45C44045BEF839C55B1D0B1248C50A3BC959C5F,
+}
+"""The points of the curve and of its twist whose order divides 8."""
 
 
 class ExchangeKey:
     """An X25519 private key, made from 32 secret bytes."""
 
     def __init__(self, secret: bytes) -> None:
-        self._key = X25519PrivateKey.from_private_bytes(secret)
-        self.public = self._key.public_key().public_bytes_raw()
+        if len(secret) != KEY_BYTES:
+            raise ValueError(f"an X25519 key has {KEY_BYTES} bytes")
+        self._secret = secret
+
+    @cached_property
+    def public(self) -> bytes:
+        return sodium.crypto_scalarmult_base(self._secret)
+
+    @cached_property
+    def _hpke_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self._secret)
 
     def agree(self, public: bytes) -> bytes:
         """The raw shared secret. Pass it through `derive` before use."""
-        try:
-            return self._key.exchange(X25519PublicKey.from_public_bytes(public))
-        except ValueError:
-            raise Forged("a public key is not a usable X25519 point") from None
+        require_usable(public)
+        # OpenSSL would work out the public key first, which costs as much as the agreement.
+        return sodium.crypto_scalarmult(self._secret, public)
 
     def unseal(self, box: bytes, context: bytes) -> bytes:
         try:
-            return _HPKE.decrypt(box, self._key, info=context)
+            return _HPKE.decrypt(box, self._hpke_key, info=context)
         except (InvalidTag, ValueError):
             raise Forged("a sealed box does not open") from None
 
 
 def is_usable(public: bytes) -> bool:
     """False for the few keys, of small order, with which no secret can be agreed."""
-    try:
-        _PROBE.agree(public)
-    except Forged:
-        return False
-    return True
+    coordinate = int.from_bytes(public, "little") % (1 << 255) % _PRIME
+    return len(public) == KEY_BYTES and coordinate not in _SMALL_ORDER
 
 
-_PROBE = ExchangeKey(bytes(KEY_BYTES))
+def require_usable(public: bytes) -> None:
+    if not is_usable(public):
+        raise Forged("a public key is not a usable X25519 point")
 
 
 def seal(public: bytes, plaintext: bytes, context: bytes) -> bytes:
@@ -55,10 +71,8 @@ def seal(public: bytes, plaintext: bytes, context: bytes) -> bytes:
 
     It does not say who sealed it: sign the contents where that matters.
     """
-    try:
-        return _HPKE.encrypt(plaintext, X25519PublicKey.from_public_bytes(public), info=context)
-    except ValueError:
-        raise Forged("a public key is not a usable X25519 point") from None
+    require_usable(public)
+    return _HPKE.encrypt(plaintext, X25519PublicKey.from_public_bytes(public), info=context)
 
 
 def verify(signing_key: bytes, signature: bytes, label: str, *parts: object) -> None:

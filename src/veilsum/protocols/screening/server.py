@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from veilsum.arrays import Array
-from veilsum.crypto.identity import ExchangeKey
-from veilsum.crypto.streams import fresh_key
+from veilsum.crypto.identity import require_usable
 from veilsum.errors import InputError, Refused
 from veilsum.protocols.contract import Order, Seat
 from veilsum.protocols.screening import comparison
@@ -73,12 +72,12 @@ class _Contest:
 
     def _measure(self, names: Sequence[str]) -> dict[str, Opening]:
         requests = dict.fromkeys(names, self._request)
-        probe, openings = ExchangeKey(fresh_key()), {}
+        openings = {}
         for name, reply in self._courier.ask("measure", requests, Measured):
             try:
                 # Passing on a bad key would make every honest peer refuse.
                 reply.key.check(self._seat, name, self._view)
-                probe.agree(reply.key.public)
+                require_usable(reply.key.public)
                 openings[name] = self._key.open(reply.random_half)
             except Refused as error:
                 self._courier.exclude(name, "rejected", str(error))
