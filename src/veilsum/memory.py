@@ -24,10 +24,20 @@ class _Pool:
         self._idle: dict[int, list[memoryview]] = {}
         """By capacity, the longest unused first."""
         self._bytes = 0
-        # The collector may call `give` in the middle of either method.
+        self._lent: dict[int, tuple[object, memoryview]] = {}
+        """By the identity of a weak reference to the array that holds it."""
+        # The collector may call `_give_back` in the middle of any method.
         self._lock = threading.RLock()
 
-    def take(self, capacity: int) -> memoryview:
+    def lend(self, capacity: int) -> Array:
+        memory = self._take(capacity)
+        # Over a memoryview, every later view keeps this very array alive.
+        array = np.frombuffer(memory, np.uint8)
+        reference = weakref.ref(array, self._give_back)
+        self._lent[id(reference)] = reference, memory
+        return array
+
+    def _take(self, capacity: int) -> memoryview:
         with self._lock:
             if spare := self._idle.get(capacity):
                 self._bytes -= capacity
@@ -35,7 +45,8 @@ class _Pool:
         raw = np.empty(capacity + _CACHE_LINE, np.uint8)
         return raw[-raw.ctypes.data % _CACHE_LINE :][:capacity].data
 
-    def give(self, memory: memoryview) -> None:
+    def _give_back(self, reference: object) -> None:
+        _, memory = self._lent.pop(id(reference))
         with self._lock:
             spare = self._idle.pop(len(memory), [])
             spare.append(memory)
@@ -56,11 +67,7 @@ def empty(count: int, dtype: DTypeLike = np.float64) -> Array:
     if not _SMALLEST <= size <= LARGEST:
         return np.empty(count, dtype)
     grain = 1 << size.bit_length() - 4
-    memory = _pool.take(-(-size // grain) * grain)
-    # Over a memoryview, every later view keeps this very array alive.
-    array = np.frombuffer(memory, np.uint8)
-    weakref.finalize(array, _pool.give, memory).atexit = False
-    return array[:size].view(dtype)
+    return _pool.lend(-(-size // grain) * grain)[:size].view(dtype)
 
 
 def zeros(count: int, dtype: DTypeLike = np.float64) -> Array:

@@ -3,14 +3,15 @@ import itertools
 import numpy as np
 import pytest
 from blake3 import blake3
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
 
 from veilsum import memory
 from veilsum.crypto import field, shamir, streams
-from veilsum.crypto.hashing import digest
-from veilsum.crypto.identity import ExchangeKey, Identity, seal, verify
+from veilsum.crypto.hashing import digest, statement
+from veilsum.crypto.identity import ExchangeKey, Identity, is_usable, seal, verify
 from veilsum.errors import Forged, MalformedMessage
 
 P = field.PRIME
@@ -33,11 +34,11 @@ def test_seeds_whose_words_differ_only_in_order_give_unrelated_streams():
 
 
 def mask(key, count, dtype):
-    """AES-256-XTS of each block's number."""
-    both = blake3(key, derive_key_context="veilsum mask keys").digest(64)
+    """AES-256-XTS of the numbers from eight times each block's."""
+    both = blake3(statement("mask keys"), key=key).digest(64)
     xts = Cipher(algorithms.AES(both), modes.XTS(bytes(16)))
     blocks = range(1 + count * np.dtype(dtype).itemsize // streams.BLOCK_BYTES)
-    numbers = (block.to_bytes(8, "little") * (streams.BLOCK_BYTES // 8) for block in blocks)
+    numbers = ((np.arange(streams.BLOCK_BYTES // 8) + 8 * block).tobytes() for block in blocks)
     return np.frombuffer(b"".join(xts.encryptor().update(n) for n in numbers), dtype, count)
 
 
@@ -155,3 +156,41 @@ def test_pooled_memory_is_not_reused_while_any_view_of_it_lives():
     assert address not in [other.ctypes.data for other in others]
     del view
     assert memory.empty(100_000, np.int32).ctypes.data == address
+
+
+def small_order_coordinates():
+    """Found by halving: the double of u is (u^2 - 1)^2 / 4u(u^2 + Au + 1)."""
+    p, a = 2**255 - 19, 486662
+
+    def roots(square):
+        guess = pow(square, (p + 3) // 8, p)
+        tries = (guess, guess * pow(2, (p - 1) // 4, p))
+        return [sign * root % p for root in tries for sign in (1, -1) if root**2 % p == square % p]
+
+    # With w = u + 1/u, the double is (w^2 - 4) / 4(w + A).
+    sums = [2 * double + root for double in (1, -1) for root in roots(8 + 4 * a * double)]
+    eighths = [(w + root) * pow(2, -1, p) % p for w in sums for root in roots(w * w - 4)]
+    return [0, 1, p - 1, p, p + 1, *eighths]
+
+
+def test_agreement_and_its_refusals_match_openssl():
+    small = small_order_coordinates()
+    assert len(small) == 7
+    own, reference = ExchangeKey(KEYS[1]), X25519PrivateKey.from_private_bytes(KEYS[1])
+    assert own.public == reference.public_key().public_bytes_raw()
+    for coordinate, step, top in itertools.product(small, (0, 2), (0, 1 << 255)):
+        public = (coordinate + step + top).to_bytes(32, "little")
+        try:
+            expected = reference.exchange(X25519PublicKey.from_public_bytes(public))
+        except ValueError:
+            assert not is_usable(public)
+            with pytest.raises(Forged):
+                own.agree(public)
+        else:
+            assert own.agree(public) == expected
+
+
+@pytest.mark.parametrize("size", [0, 31, 33])
+def test_a_public_key_of_another_size_is_refused(size):
+    with pytest.raises(Forged):
+        ExchangeKey(KEYS[1]).agree(b"\x09" * size)

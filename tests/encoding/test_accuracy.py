@@ -91,7 +91,7 @@ def test_float32_encodes_to_the_same_words_with_and_without_a_base_of_zeros(weig
     [values] = normal_updates(1, 70_000, scale=size)
     plan = plan_sum(Policy(10), Job("mean", flatten(values).layout))
     peak = np.abs(values).max(keepdims=True).astype(np.float64)
-    scale = Scale.surveyed(plan, exponents_of(peak, weight), same_updates=True)
+    scale = Scale.surveyed(plan, tuple(exponents_of(peak, weight)), same_updates=True)
     alone, based = (
         encode(plan, scale, Update([values], base, weight, (), bytes(32))).words
         for base in (None, [np.zeros_like(values)])

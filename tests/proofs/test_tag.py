@@ -11,7 +11,7 @@ def random_words(count, seed=0, limit=2**31):
     return np.random.default_rng(seed).integers(-limit, limit, count, np.int32)
 
 
-@pytest.mark.parametrize("count", [1, 1024, 1025, 17 * 1024 + 5, 600_000])
+@pytest.mark.parametrize("count", [1, 32, 33, 1025, 32 * 1024, 33 * 1024 + 5, 600_000])
 @pytest.mark.parametrize("dtype", [np.int32, np.float64])
 def test_spans_of_any_size_and_order_give_the_same_tag(count, dtype):
     words, rng = random_words(count), np.random.default_rng(count)

@@ -3,29 +3,31 @@
 Block `i` of a stream is AES-GCM's encryption of zeros under nonce `i`, less the tag. That is
 counter mode, but OpenSSL's GCM code is much the faster.
 
-Block `i` of a mask is AES-XTS's encryption of the number `i`, repeated. XTS applies an independent
-permutation at each place in the block, and none gets the same input twice. It is faster still, but
-only where many keys share the cost of writing out the number.
+Block `i` of a mask is AES-XTS's encryption of the 64-bit numbers from `8 * i` on. XTS applies an
+independent permutation at each place in the block, and none gets the same input twice. It is faster
+still, but slower to set up.
 """
 
 import os
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
-from blake3 import blake3
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import DTypeLike
 
 from veilsum import cores, memory
 from veilsum.arrays import Array, Watch
+from veilsum.crypto.hashing import derive_long
 
 BLOCK_BYTES = 1 << 18
 _TAG_BYTES = _AES_BYTES = 16
 _XTS = modes.XTS(bytes(_AES_BYTES))
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
+_SLIDE_BYTES = 64
 _BLOCKS_PER_THREAD = 128
-_BLOCKS_WATCHED = 4
+_BLOCKS_WATCHED = 16
 
 
 def fresh_key() -> bytes:
@@ -71,27 +73,35 @@ def add_streams(
     every value just before it is masked.
     """
     per_block = BLOCK_BYTES // total.itemsize
+    count = -(-len(total) // per_block)
+    numbers = _numbers(1 << count.bit_length())
 
     def add_blocks(blocks: Sequence[int]) -> None:
         terms = [(_xts(key), np.add) for key in plus]
         terms += [(_xts(key), np.subtract) for key in minus]  # type: ignore[misc]
-        size = min(BLOCK_BYTES, _in_aes_blocks(total.nbytes))
-        numbers, raw = memory.empty(size // 8, np.uint64), scratch(size)
-        plaintext, out = numbers.data.cast("B"), raw.data
+        raw = scratch(min(BLOCK_BYTES, _in_aes_blocks(total.nbytes)))
+        out, masks = raw.data, raw.view(total.dtype)
         for block in blocks:
             if before is not None and (block - blocks[0]) % _BLOCKS_WATCHED == 0:
                 stop = min(block + _BLOCKS_WATCHED, blocks[-1] + 1)
                 before(block * per_block, total[block * per_block : stop * per_block])
-            numbers.fill(block)
             part = total[block * per_block : (block + 1) * per_block]
-            mask = raw[: part.nbytes].view(total.dtype)
-            source = plaintext[: _in_aes_blocks(part.nbytes)]
+            mask = masks[: len(part)]
+            source = numbers[block * _SLIDE_BYTES :][: _in_aes_blocks(part.nbytes)]
             for aes, combine in terms:
                 aes.update_into(source, out)
                 combine(part, mask, part)
 
     least = max(1, _BLOCKS_PER_THREAD // max(1, len(plus) + len(minus)))
-    cores.spread(add_blocks, range(-(-len(total) // per_block)), least=least)
+    cores.spread(add_blocks, range(count), least=least)
+
+
+@cache
+def _numbers(blocks: int) -> memoryview:
+    """Every block's plaintext. Each is a cache line past the last, so they stay in cache."""
+    numbers = memory.empty((BLOCK_BYTES + blocks * _SLIDE_BYTES) // 8, np.uint64)
+    numbers[:] = np.arange(len(numbers))
+    return numbers.data.cast("B").toreadonly()
 
 
 def _in_aes_blocks(size: int) -> int:
@@ -100,5 +110,4 @@ def _in_aes_blocks(size: int) -> int:
 
 def _xts(key: bytes) -> CipherContext:
     """Each call of `update_into` starts again from the same tweak."""
-    both = blake3(key, derive_key_context="veilsum mask keys").digest(64)
-    return Cipher(algorithms.AES(both), _XTS).encryptor()
+    return Cipher(algorithms.AES(derive_long(key, "mask keys")), _XTS).encryptor()

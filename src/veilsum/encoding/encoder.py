@@ -12,7 +12,7 @@ from veilsum.encoding.blocks import BLOCK_VALUES
 from veilsum.encoding.plan import Plan
 from veilsum.encoding.scale import Scale
 from veilsum.encoding.shape import Summand
-from veilsum.encoding.survey import Ladder, exponents_of
+from veilsum.encoding.survey import exponents_of
 from veilsum.encoding.sweep import Measures, Sweep, Update
 from veilsum.errors import InputError
 from veilsum.privacy.gaussian import add_noise
@@ -54,7 +54,7 @@ def encode(plan: Plan, scale: Scale, update: Update, share: float = 1.0) -> Summ
     if not plan.surveyed:
         return Summand(lane, words)
     exponents = exponents_of(peaks, update.weight)
-    lane = np.concatenate([lane, Ladder.around(scale.exponents).fill(exponents)])
+    lane = np.concatenate([lane, scale.ladder.fill(exponents)])
     return Summand(lane, None if (exponents > scale.exponents).any() else words)
 
 
@@ -123,8 +123,9 @@ def _shrinkage(plan: Plan, norm: float, bound: float | None) -> Floats:
 
 
 def _checked(plan: Plan, measures: Measures) -> Measures:
-    for index in np.flatnonzero(~np.isfinite(measures.peaks)):
-        raise InputError(f"{plan.job.layout.tensors[index].title} holds NaN or infinity")
+    if not math.isfinite(np.maximum.reduce(measures.peaks, initial=0)):
+        tensor = plan.job.layout.tensors[np.isfinite(measures.peaks).argmin()]
+        raise InputError(f"{tensor.title} holds NaN or infinity")
     if not math.isfinite(measures.norm):
         raise InputError("the update's norm is past the range of float64")
     return measures

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -22,11 +23,14 @@ class Scale:
     gains: Floats
 
     @classmethod
-    def surveyed(cls, plan: Plan, found: Array, *, same_updates: bool) -> "Scale":
+    @lru_cache(maxsize=2)
+    def surveyed(cls, plan: Plan, found: tuple[int, ...], *, same_updates: bool) -> "Scale":
         """From a survey's exponents. Later updates get room to grow."""
-        return cls(plan, found + (0 if same_updates else _headroom(plan)), np.ones(len(found)))
+        exponents = np.array(found, np.int64) + (0 if same_updates else _headroom(plan))
+        return cls(plan, exponents, np.ones(len(found)))
 
     @classmethod
+    @lru_cache(maxsize=2)
     def fixed(cls, plan: Plan, heaviest: float) -> "Scale":
         """From the policy's bounds, for weights up to `heaviest`."""
         terms, is_buffer = plan.terms, np.array(plan.is_buffer, bool)
@@ -41,26 +45,42 @@ class Scale:
 
     def factors(self, weight: float) -> tuple[Floats, Array | None]:
         """Steps per unit of each tensor, and a further power of two where that would overflow."""
+        safe, excess = self._shifts
+        return np.ldexp(self.gains * weight, safe), excess
+
+    @cached_property
+    def _shifts(self) -> tuple[Array, Array | None]:
         shifts = self.plan.tensor_level_bits - self.exponents
-        safe = np.minimum(np.maximum(shifts, -_SAFE_SHIFT), _SAFE_SHIFT)
+        safe = np.clip(shifts, -_SAFE_SHIFT, _SAFE_SHIFT)
         excess = shifts - safe
-        return np.ldexp(self.gains * weight, safe), excess if excess.any() else None
+        return safe, excess if excess.any() else None
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        """Of the survey that rides with an upload at this scale."""
+        return Ladder.around(self.exponents)
 
     def rounding(self, contributors: int, weight: float) -> Floats:
         """Per tensor, the most that fixed point can move the mean; infinite if it stays local."""
+        with np.errstate(over="ignore"):
+            bound = self._rounded_steps * contributors / (weight * self.gains)
+            np.ldexp(bound, self.exponents - self.plan.tensor_level_bits, out=bound)
+        return bound
+
+    @cached_property
+    def _rounded_steps(self) -> Floats:
+        """The most that one member's rounding moves a value."""
         plan = self.plan
         levels, limbs = plan.tensor_level_bits, plan.tensor_limbs
         steps = np.ldexp(
             1.0 if plan.rounds_randomly or plan.clip_steps else 0.5, -(levels + 1) * (limbs - 1)
         )
         steps += np.ldexp(1.0, levels - 49)  # float64's own rounding, on the way in and out
-        with np.errstate(over="ignore"):
-            bound = np.ldexp(steps * contributors / (weight * self.gains), self.exponents - levels)
-        return np.where(plan.tensor_sizes == 0, 0.0, np.where(limbs == 0, np.inf, bound))
+        return np.where(plan.tensor_sizes == 0, 0.0, np.where(limbs == 0, np.inf, steps))
 
     def review(self, survey: Elements, previous: Array) -> tuple[Array | None, bool, bool]:
         """What a window survey found (None if beyond it); is the scale too fine, too coarse?"""
-        found, on_ladder = Ladder.around(self.exponents).read(survey)
+        found, on_ladder = self.ladder.read(survey)
         nonzero = found != ALL_ZERO
         spare = (self.exponents - found)[nonzero]
         coarse = min(6, _headroom(self.plan) + max(2, self.plan.level_bits // 3))

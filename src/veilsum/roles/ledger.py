@@ -101,7 +101,7 @@ class Ledger(Record, frozen=True):
 
     def scale(self, seat: Seat, plan: Plan, round: int) -> Scale:
         if plan.surveyed and self.scales is not None:
-            found = np.array(self.scales.exponents, np.int64)
+            found = self.scales.exponents
             return Scale.surveyed(plan, found, same_updates=round == self.position[0])
         policy = seat.federation.policy
         if policy.uses_centre:

@@ -60,8 +60,7 @@ class Masks:
 
     def on_ring(self, values: Array, before: Watch | None = None) -> None:
         if len(values):
-            plus, minus = (derive_each(keys, "bulk") for keys in (self.plus, self.minus))
-            add_streams(values, plus, minus, before)
+            add_streams(values, self.plus, self.minus, before)
 
 
 def mask_key_of(secret: bytes) -> ExchangeKey:
