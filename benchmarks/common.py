@@ -35,6 +35,10 @@ def _advance():
     return next(_running[0])
 
 
+def _finish():
+    _running.pop().close()
+
+
 @contextmanager
 def stepped(generator, *arguments):
     """A function that gets the generator's next value, from a new process that waits in between.
@@ -44,6 +48,7 @@ def stepped(generator, *arguments):
     with _new_process() as pool:
         pool.submit(_start, generator, *arguments).result()
         yield lambda: pool.submit(_advance).result()
+        pool.submit(_finish).result()
 
 
 def normal_updates(members, parameters, seed=0):

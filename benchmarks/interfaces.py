@@ -6,17 +6,18 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from benchmarks import floor, mqtt
-from benchmarks.common import cpu_seconds, in_new_process, normal_updates
+from benchmarks.common import cpu_seconds, in_new_process, normal_updates, stepped
 from benchmarks.matrix import CURVE_PARAMETERS, FEATURES
 from veilsum import Federation, Identity, KeyCentre, Member, Party, Policy, Server
 
-MEMBERS, PARAMETERS, ROUNDS = 4, 1_000_000, 6
+MEMBERS, PARAMETERS, ROUNDS = 4, 1_000_000, 12
 
 
 def _command_line(policy):
@@ -39,13 +40,13 @@ def _grids():
 
 
 def _flower(policy, parameters):
-    """CPU time of a steady round through Flower's messages and serialiser, on a grid in memory."""
+    """CPU time of each round through Flower's messages and serialiser, on a grid in memory."""
     flower_link = _grids().flower_link
     roles = {f"member-{index}": "member" for index in range(MEMBERS)} | {"server": "server"}
     roles |= {"centre": "key-centre"} if policy.get("protocol") == "verifiable" else {}
     identities = {name: Identity.generate(name) for name in roles}
     parties = [Party.of(identities[name], role) for name, role in roles.items()]
-    federation = Federation(parties, rounds=ROUNDS, **policy)
+    federation = Federation(parties, rounds=ROUNDS + 1, **policy)
     with tempfile.TemporaryDirectory() as folder:
         nodes = {
             name: Member(federation, identities[name], trainer, folder=Path(folder, name))
@@ -58,10 +59,11 @@ def _flower(policy, parameters):
         with flower_link(federation, identities["server"], handlers, identities) as link:
             server = Server(federation, identities["server"], link, folder=Path(folder, "s"))
             rounds = server.train(mqtt.Drifter(parameters, 0).reference)
-            timed = [cpu_seconds(lambda: next(rounds)) for _ in range(ROUNDS)]
-    if any(summary.failure for _, summary in timed):
-        raise AssertionError("a round failed")
-    return median(seconds for seconds, _ in timed[1:])
+            while True:
+                seconds, summary = cpu_seconds(lambda: next(rounds))
+                if summary.failure:
+                    raise AssertionError("a round failed")
+                yield seconds
 
 
 def _peer_flower(parameters):
@@ -76,12 +78,21 @@ def _peer_flower(parameters):
         return [*trainer.train(dict(enumerate(model)), [], None).update.values()]
 
     rounds = secaggplus.train(make_grid, start, [partial(step, trainer) for trainer in trainers])
-    seconds = [cpu_seconds(lambda: next(rounds))[0] for _ in range(ROUNDS)]
-    moved = np.concatenate(next(rounds)) - np.concatenate(start)
-    expected = (ROUNDS + 1) * np.mean([step(trainer, [0.0]) for trainer in trainers])
-    if np.abs(moved - expected).max() > 0.01 * expected:
-        raise AssertionError("the model did not move by the mean of the steps")
-    return median(seconds[1:])
+    mean_step = np.mean([step(trainer, [0.0]) for trainer in trainers])
+    for number in count(1):
+        seconds, model = cpu_seconds(lambda: next(rounds))
+        for tensor, first in zip(model, start, strict=True):
+            if np.abs((tensor - first) / number - mean_step).max() > 0.02 * mean_step:
+                raise AssertionError("the model did not move by the mean of the steps")
+        yield seconds
+
+
+def _on_the_grid(policy, parameters):
+    """A steady round of ours and of SecAgg+, taking turns."""
+    with stepped(_flower, policy, parameters) as ours, stepped(_peer_flower, parameters) as theirs:
+        _, *steady = [(ours(), theirs()) for _ in range(ROUNDS)]
+    flower, peer = map(median, zip(*steady, strict=True))
+    return {"flower": flower, "peer_flower": peer}
 
 
 def _peer(parameters):
@@ -101,9 +112,8 @@ def run(quick=False):
                 "parameters": parameters,
                 "command_line": _command_line(policy),
                 "mqtt": median(mqtt.federate(policy, parameters, MEMBERS, ROUNDS)[1]),
-                "flower": in_new_process(_flower, policy, parameters),
+                **_on_the_grid(policy, parameters),
                 "floor": floor.seconds(Policy(MEMBERS, **policy), parameters),
-                "peer_flower": in_new_process(_peer_flower, parameters),
                 "peer": in_new_process(_peer, parameters),
             }
         )

@@ -12,6 +12,7 @@ from veilsum.errors import MalformedMessage
 PRIME = (1 << 61) - 1
 _P = np.uint64(PRIME)
 _SHORT, _DOT_ROWS = 128, 8192
+_LIMB_SHIFTS = [16 * (i + j) for i in range(4) for j in range(4)]
 _PER_BLOCK = BLOCK_BYTES // 8
 
 
@@ -75,8 +76,7 @@ def dot(left: Array, right: Array) -> int:
             side[start : start + _DOT_ROWS].view(np.uint16).reshape(-1, 4).astype(np.float64)
             for side in (left, right)
         )
-        for i, row in enumerate((a.T @ b).tolist()):
-            total += sum(int(value) << 16 * (i + j) for j, value in enumerate(row))
+        total += sum(map(operator.lshift, map(int, (a.T @ b).ravel().tolist()), _LIMB_SHIFTS))
     return total % PRIME
 
 

@@ -75,7 +75,10 @@ class Sweep:
                 if self._needs_peaks:
                     block.raise_peaks(peaks, values)
                 if self._words is not None:
-                    scaled = self._scale(block, values, buffer.view(values.dtype)[: block.size])
+                    # float32 is scaled where its words will lie, so less memory is touched.
+                    narrow = values.dtype == np.float32
+                    out = block.limbs_in(self._words)[0].view(np.float32) if narrow else values
+                    scaled = self._scale(block, values, out)
                     self._write(section, block, scaled, spare[: block.size], self._words)
                 if self._needs_norm and section.parameters:
                     norms.append(_norm(values) if self._words is None else _squared_norm(scaled))
