@@ -134,8 +134,8 @@ def test_neither_a_stolen_state_nor_a_stolen_key_file_forges_the_next_rounds_key
 
     def forgery(pair_keys, identity, *, as_survey=False):
         seat = Seat(federation, identity, federation.members)
-        keys = keysets.Carrier(pair_keys, as_survey).endorsing_keys(seat)
-        mac = keysets.endorse(keys[3:4], "member-3", deal.counter, forged)
+        carrier = keysets.Carrier(pair_keys, as_survey)
+        mac = carrier.endorse(seat, "member-3", "member-3", deal.counter, forged)
         return replace(with_advert(reveal, 3, forged), endorsements=mac * 10)
 
     stolen = victim.state.peer.joined.keys_by_name()

@@ -12,6 +12,7 @@ from veilsum.encoding.survey import ALL_ZERO, Ladder
 
 _SAFE_SHIFT = 800
 """A power of two that still leaves room for a weight in float64."""
+_FLOAT32_OCTAVES = 126
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ class Scale:
         """Steps per unit of each tensor, and a further power of two where that would overflow."""
         safe, excess = self._shifts
         return np.ldexp(self.gains * weight, safe), excess
+
+    def is_exact_in_float32(self, weight: float) -> bool:
+        """Whether all of `factors(weight)` are powers of two that float32 holds."""
+        fraction, exponent = math.frexp(weight)
+        return fraction == 0.5 and abs(exponent) + self._largest_power < _FLOAT32_OCTAVES
+
+    @cached_property
+    def _largest_power(self) -> float:
+        return float(np.abs(self._shifts[0]).max(initial=0)) if (self.gains == 1).all() else np.inf
 
     @cached_property
     def _shifts(self) -> tuple[Array, Array | None]:

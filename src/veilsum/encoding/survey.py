@@ -5,6 +5,7 @@ sum, a rung is zero if nobody exceeds it and uniform otherwise, so it does not s
 An exponent e says that magnitudes are below 2^e.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,7 @@ _FLOAT64_RANGE = np.concatenate(
 def exponents_of(peaks: Floats, weight: float) -> Array:
     """The exponents of `weight * peaks`, which may themselves be out of float64's range."""
     peak_fraction, peak_exponent = np.frexp(peaks)
-    weight_fraction, weight_exponent = np.frexp(weight)
+    weight_fraction, weight_exponent = math.frexp(weight)
     fraction, carry = np.frexp(peak_fraction * weight_fraction)
     return np.where(fraction == 0, ALL_ZERO, peak_exponent + weight_exponent + carry)
 

@@ -14,7 +14,6 @@ from veilsum.encoding.blocks import Block, blocks_per_thread, work_buffers
 from veilsum.encoding.plan import Plan, Section
 from veilsum.encoding.scale import Scale
 
-_FLOAT32_OCTAVES = 126
 _DOT_ROW = 4096
 
 
@@ -57,7 +56,10 @@ class Sweep:
             self._rounding_key = derive(update.seed, "rounding", attempt)
             factors, self._excess = scale.factors(update.weight)
             self._factors = factors if shrinkage is None else factors * shrinkage
-            self._exact_in_float32 &= not plan.rounds_randomly and _small_powers(self._factors)
+            plain = not plan.rounds_randomly and (
+                shrinkage is None or shrinkage.min(initial=1) == 1
+            )
+            self._exact_in_float32 &= plain and scale.is_exact_in_float32(update.weight)
 
     def run(self) -> Measures:
         items = [(section, block) for section in self._plan.sections for block in section.blocks]
@@ -105,7 +107,7 @@ class Sweep:
     def _write(
         self, section: Section, block: Block, values: Array, spare: Floats, words: Words
     ) -> None:
-        """Leaves the last limb in `values`."""
+        """Leaves the last limb in `values`, if they are float64."""
         *upper, last = block.limbs_in(words)
         for limb in upper:
             limb[:] = np.rint(values, out=spare)
@@ -119,12 +121,6 @@ class Sweep:
             spare *= 2.0**-32
             values += spare  # uniform on [-1/2, 1/2), which makes the nearest integer unbiased
         last[:] = np.rint(values, out=values)
-
-
-def _small_powers(factors: Floats) -> bool:
-    """Whether all are powers of two that float32 holds."""
-    fractions, exponents = np.frexp(factors)
-    return bool(((fractions == 0.5) & (np.abs(exponents) < _FLOAT32_OCTAVES)).all())
 
 
 def _squared_norm(values: Floats) -> float:

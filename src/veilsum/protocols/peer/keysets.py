@@ -9,8 +9,8 @@ same update, so there the next pair keys are hashed from these, and not agreed a
 """
 
 import hmac
+import operator
 from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
@@ -25,7 +25,15 @@ from veilsum.errors import Forged, MalformedMessage, OutOfTurn, UnsafeRequest
 from veilsum.federation.roster import Party
 from veilsum.protocols.contract import Names, Seat
 from veilsum.protocols.peer.algebra import commit_to_seed, digest_share, mask_key_of
-from veilsum.protocols.peer.messages import MAC_BYTES, Advert, Counter, Deal, Shares, split_rows
+from veilsum.protocols.peer.messages import (
+    MAC_BYTES,
+    Advert,
+    Counter,
+    Deal,
+    Shares,
+    rows_of,
+    split_rows,
+)
 from veilsum.wire.codec import Record
 
 
@@ -54,15 +62,15 @@ class Carrier(NamedTuple):
     pair_keys: Mapping[str, bytes]
     is_survey: bool
 
-    def endorsing_keys(self, seat: Seat) -> list[bytes]:
-        """Into a later round they take the long-term keys too, which a stolen state lacks."""
-        if self.is_survey:
-            return list(self.pair_keys.values())
-        lasting = (
-            seat.identity.shared_with(seat.members[n].encryption_key) for n in self.pair_keys
-        )
-        pairs = zip(self.pair_keys.values(), lasting, strict=True)
-        return [derive(key, "endorsing key", secret) for key, secret in pairs]
+    def endorse(self, seat: Seat, peer: str, owner: str, counter: Counter, advert: Advert) -> bytes:
+        """The MAC between this member and `peer` that stands in for the advert's signature.
+
+        Into a later round it takes their long-term keys too, which a stolen state lacks.
+        """
+        lasting = b""
+        if not self.is_survey:
+            lasting = seat.identity.shared_with(seat.members[peer].encryption_key)
+        return derive(self.pair_keys[peer], "key set", lasting, owner, counter, advert)[:MAC_BYTES]
 
 
 def draw(seat: Seat, counter: Counter) -> KeySet:
@@ -82,13 +90,8 @@ def check_advert(fingerprint: bytes, counter: Counter, party: Party, advert: Adv
         raise Forged(f"the keys shown for {party.name} are not signed by it") from None
 
 
-def endorse(keys: Sequence[bytes], name: str, counter: Counter, advert: Advert) -> bytes:
-    """A MAC for each peer, which spares it the check of the advert's signature."""
-    return macs_to(keys, "key set", name, digest("advert", counter, advert))
-
-
 def check_names(names: Sequence[str], among: Mapping[str, object], what: str) -> None:
-    if any(first >= second for first, second in pairwise(names)):
+    if any(map(operator.ge, names, names[1:])):
         raise UnsafeRequest(f"{what} names a member twice, or is out of order")
     for name in names:
         if name not in among:
@@ -117,12 +120,11 @@ def deal(
         for i, secret in enumerate(agreed)
     ]
     threshold = seat.federation.policy.threshold
-    rows = shamir.split(keys.seed + keys.mask_secret, threshold, len(cohort))
-    boxes: list[bytes] = []
-    digests: list[bytes] = []
-    for key, row in zip(derive_each(pair_keys, "box"), map(bytes, rows), strict=True):
-        boxes.append(AESGCM(key).encrypt(counter_nonce(place), row, None))
-        digests += map(digest_share, (row[: shamir.SECRET_BYTES], row[shamir.SECRET_BYTES :]))
+    shares = shamir.split(keys.seed + keys.mask_secret, threshold, len(cohort)).tobytes()
+    rows = zip(derive_each(pair_keys, "box"), rows_of(shares, 2 * shamir.SECRET_BYTES), strict=True)
+    nonce = counter_nonce(place)
+    boxes = [AESGCM(key).encrypt(nonce, row, None) for key, row in rows]
+    digests = map(digest_share, rows_of(shares, shamir.SECRET_BYTES))
     dealt = replace(
         keys,
         seal_secret=b"",
@@ -166,11 +168,10 @@ def _endorsed(seat: Seat, request: Deal, carrier: Carrier, endorsements: bytes) 
     if request.cohort != tuple(carrier.pair_keys):
         raise UnsafeRequest("a key set that rides on a sum must be for that sum's members")
     macs = split_rows(endorsements, len(request.cohort), MAC_BYTES, "the table of endorsements")
-    rows = zip(request.cohort, request.adverts, carrier.endorsing_keys(seat), macs, strict=True)
     return {
         name
-        for name, advert, key, mac in rows
-        if hmac.compare_digest(mac, endorse([key], name, request.counter, advert))
+        for name, advert, mac in zip(request.cohort, request.adverts, macs, strict=True)
+        if hmac.compare_digest(mac, carrier.endorse(seat, name, name, request.counter, advert))
     }
 
 

@@ -38,6 +38,7 @@ from veilsum.protocols.peer.messages import (
     Sign,
     Signed,
     Upload,
+    check_table,
     split_rows,
 )
 from veilsum.wire.blob import Blob
@@ -93,7 +94,7 @@ def upload(state: PeerState, seat: Seat, request: Upload, stake: Stake) -> tuple
         raise UnsafeRequest(
             f"the set to mask with must hold this member and {policy.fewest_present} in all"
         )
-    split_rows(request.boxes, len(names), BOX_BYTES, "the table of sealed shares")
+    check_table(request.boxes, len(names), BOX_BYTES, "the table of sealed shares")
 
     shape, places = stake.shape, [place_of[name] for name in names]
     frame = Frame(shape, policy.capacity)
@@ -171,8 +172,9 @@ def sign(state: PeerState, seat: Seat, request: Sign) -> tuple[PeerState, Signed
     state, advert = advertise(state, seat, request.next_keys)
     endorsements = b""
     if request.endorse and pair_keys.keys() <= seat.members.keys():
-        keys = keysets.Carrier(pair_keys, is_survey(joined.position)).endorsing_keys(seat)
-        endorsements = keysets.endorse(keys, seat.identity.name, request.next_keys.counter, advert)
+        carrier = keysets.Carrier(pair_keys, is_survey(joined.position))
+        endorsed = seat.identity.name, request.next_keys.counter, advert
+        endorsements = b"".join(carrier.endorse(seat, peer, *endorsed) for peer in pair_keys)
     signed = Signed(signatures, advert, endorsements)
     return replace(state, joined=replace(joined, signed=names)), signed
 

@@ -2,10 +2,8 @@
 
 from typing import Annotated, TypeAlias
 
-import numpy as np
 from msgspec import Meta
 
-from veilsum.arrays import Array
 from veilsum.crypto.shamir import SECRET_BYTES
 from veilsum.errors import MalformedMessage
 from veilsum.protocols.contract import Names, Ordered, Position, SumResult
@@ -19,15 +17,18 @@ Counter: TypeAlias = tuple[Count, Count]
 """Names a key set: the round in which it was prepared, and a serial number."""
 
 
-def table(data: bytes, rows: int, width: int, what: str) -> Array:
+def check_table(data: bytes, rows: int, width: int, what: str) -> None:
     if len(data) != rows * width:
         raise MalformedMessage(f"{what} has {len(data)} bytes, not {rows * width}")
-    return np.frombuffer(data, np.uint8).reshape(rows, width)
+
+
+def rows_of(data: bytes, width: int) -> list[bytes]:
+    return [data[start : start + width] for start in range(0, len(data), width)]
 
 
 def split_rows(data: bytes, rows: int, width: int, what: str) -> list[bytes]:
-    table(data, rows, width, what)
-    return [data[start : start + width] for start in range(0, len(data), width)]
+    check_table(data, rows, width, what)
+    return rows_of(data, width)
 
 
 class Advertise(Message, frozen=True):

@@ -8,7 +8,7 @@ import numpy as np
 from veilsum.crypto import field
 from veilsum.errors import Declined, MalformedMessage
 from veilsum.protocols.peer.algebra import Frame
-from veilsum.protocols.peer.messages import MAC_BYTES, Masked, table
+from veilsum.protocols.peer.messages import MAC_BYTES, Masked, check_table
 from veilsum.wire.blob import Blob, Shelf
 from veilsum.wire.courier import Courier
 
@@ -33,7 +33,7 @@ class Total:
 
     def add(self, name: str, upload: _Upload, peers: int) -> None:
         """Raises `MalformedMessage` before it changes anything."""
-        table(upload.vouches, peers, MAC_BYTES, "the table of vouches")
+        check_table(upload.vouches, peers, MAC_BYTES, "the table of vouches")
         lane = field.parse(upload.lane.read(0, 8 * len(self.lane) + 1), len(self.lane))
         if self.ciphertext is not None:
             self.ciphertext.add(upload.bulk)
