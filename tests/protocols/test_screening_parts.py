@@ -13,7 +13,7 @@ from support.screening import plain_distance
 
 from veilsum.crypto import curve
 from veilsum.errors import MalformedMessage
-from veilsum.protocols.screening import comparison, product
+from veilsum.protocols.screening import combination, comparison, product
 from veilsum.protocols.screening.sketch import FARTHEST, MAX_NORM, Sketch, score, sketch
 
 SEED = bytes(32)
@@ -135,12 +135,13 @@ def test_member_learns_the_inner_product(own, reference):
 
 
 def extreme_sketches(size):
-    """For each digit's edge, as many values at it as a sketch can hold."""
-    low = product._digit_plan(size)[0]
-    for value in (0, 1, low - 1, low, low + 1, 3 * low, MAX_NORM):
-        count = min(size, MAX_NORM**2 // max(1, value**2))
-        for sign in (1, -1):
-            yield (0,) * (size - count) + (sign * value,) * count
+    """As many of one value as a sketch can hold; and staircases, which no split makes cheap."""
+    shapes = [[value] * size for value in (0, 1, 31, 32, 33, 96, 200, MAX_NORM)]
+    shapes += [[*range(top, 0, -1), *[0] * size][:size] for top in (150, 228, 232, 300)]
+    shapes += [[1400, *range(180, 0, -1), *[0] * size][:size]]
+    for shape, sign in itertools.product(shapes, (1, -1)):
+        fits = np.cumsum(np.square(shape)) <= MAX_NORM**2
+        yield tuple((sign * np.where(fits, shape, 0))[::-1].tolist())
 
 
 @pytest.mark.parametrize("size", [1, 100, 300, 512])
@@ -149,7 +150,7 @@ def test_sketches_with_the_most_and_the_largest_digits(size):
     points = list(map(curve.times_base, logarithms))
     for values in extreme_sketches(size):
         expected = sum(value * x for value, x in zip(values, logarithms, strict=True))
-        assert product._combine(values, points) == curve.times_base(expected)
+        assert combination.combine(values, points) == curve.times_base(expected)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -186,19 +187,41 @@ def test_bad_point_is_refused_whatever_it_is_multiplied_by(value):
         product.multiply((value,), replace(encrypted, ciphertexts=((OFF_CURVE, OFF_CURVE),)))
 
 
-@pytest.mark.parametrize("size", [2, 512])
-def test_curve_work_does_not_depend_on_the_values(monkeypatch, size):
+@pytest.fixture
+def additions(monkeypatch):
     secure_product((), ())  # which builds the table
     calls = []
     for name in ("add", "subtract"):
         real = getattr(curve, name)
         monkeypatch.setattr(curve, name, lambda *p, real=real: calls.append(1) or real(*p))
+    return calls
+
+
+@pytest.mark.parametrize("size", [2, 100, 512])
+def test_curve_work_does_not_depend_on_the_values(additions, size):
     counts = set()
     for own in extreme_sketches(size):
-        calls.clear()
+        additions.clear()
         secure_product(own, (3,) * (size - 1) + (2000,))
-        counts.add(len(calls))
+        counts.add(len(additions))
     assert len(counts) == 1
+
+
+def test_a_refusal_takes_the_same_work_whatever_the_bad_points_value(additions):
+    values, counts = (1500, 0, -700, 3, 90), set()
+    for bad in range(len(values)):
+        points = [OFF_CURVE if place == bad else curve.IDENTITY for place in range(len(values))]
+        additions.clear()
+        with pytest.raises(MalformedMessage):
+            combination.combine(values, points)
+        counts.add(len(additions))
+    assert len(counts) == 1
+
+
+def test_the_random_halves_recur_but_the_same_reference_encrypts_afresh():
+    one, other = (product.ReferenceKey().encrypt(Sketch((5, 5), 0)) for _ in range(2))
+    assert [half for half, _ in one.ciphertexts] == [half for half, _ in other.ciphertexts]
+    assert len({hidden for _, hidden in (*one.ciphertexts, *other.ciphertexts)}) == 4
 
 
 def hashes(prefix_set):

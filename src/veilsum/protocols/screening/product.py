@@ -12,8 +12,8 @@ server hid in a ciphertext, which would carry bits of `m` back in `A`. A member 
 of curve operations whatever its values.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta
@@ -21,6 +21,7 @@ from msgspec import Meta
 from veilsum.ciphers.logarithms import table_for
 from veilsum.crypto import curve
 from veilsum.errors import Forged
+from veilsum.protocols.screening.combination import combine
 from veilsum.protocols.screening.sketch import BUCKETS, MAX_EXPONENT, MAX_NORM, Sketch
 from veilsum.wire.codec import Digest, Record
 
@@ -29,7 +30,6 @@ MAX_PRODUCT = MAX_NORM**2
 TABLE_BITS = 15
 """Each bit more would halve the giant steps, and double the wait on a machine's first use."""
 _COFACTOR_BITS = 3
-_Term: TypeAlias = tuple[int, bytes]
 
 
 class EncryptedSketch(Record, frozen=True):
@@ -47,7 +47,7 @@ class Opening(Record, frozen=True):
 
 
 class ReferenceKey:
-    """The server's key, for one round."""
+    """The server's key, for one round and one reference."""
 
     def __init__(self) -> None:
         self._secret = curve.random_scalar()
@@ -56,10 +56,9 @@ class ReferenceKey:
     def encrypt(self, reference: Sketch) -> EncryptedSketch:
         eighth = pow(1 << _COFACTOR_BITS, -1, curve.ORDER)
         ciphertexts = []
-        for value in reference.values:
-            nonce = curve.random_scalar()
-            hidden = value * eighth + nonce * self._secret
-            ciphertexts.append((curve.times_base(nonce), curve.times_base(hidden)))
+        halves = _random_halves(len(reference.values))
+        for value, (nonce, half) in zip(reference.values, halves, strict=True):
+            ciphertexts.append((half, curve.times_base(value * eighth + nonce * self._secret)))
         return EncryptedSketch(self.public, reference.exponent, tuple(ciphertexts))
 
     def open(self, random_half: bytes) -> Opening:
@@ -71,6 +70,13 @@ class ReferenceKey:
         return Opening(point, curve.scalar_bytes(challenge), curve.scalar_bytes(response))
 
 
+@lru_cache(maxsize=1)
+def _random_halves(count: int) -> list[tuple[int, bytes]]:
+    """Each `a[j]` and `A[j]`. They serve every round, since a fresh `K` makes `a[j]*K` fresh."""
+    nonces = [curve.random_scalar() for _ in range(count)]
+    return [(nonce, curve.times_base(nonce)) for nonce in nonces]
+
+
 def multiply(values: Sequence[int], reference: EncryptedSketch) -> tuple[bytes, bytes]:
     """A fresh encryption of the inner product: its random half `A`, and the half `B` to keep.
 
@@ -78,7 +84,7 @@ def multiply(values: Sequence[int], reference: EncryptedSketch) -> tuple[bytes, 
     """
     blind = curve.random_scalar()
     blinds = curve.times_base(blind), curve.times(blind, reference.key)
-    sums = (_combine(values, [pair[half] for pair in reference.ciphertexts]) for half in (0, 1))
+    sums = (combine(values, [pair[half] for pair in reference.ciphertexts]) for half in (0, 1))
     random_half, kept_half = (
         curve.add(_clear_cofactor(total), mask) for total, mask in zip(sums, blinds, strict=True)
     )
@@ -108,49 +114,3 @@ def _clear_cofactor(point: bytes) -> bytes:
     for _ in range(_COFACTOR_BITS):
         point = curve.add(point, point)
     return point
-
-
-@cache
-def _digit_plan(size: int) -> tuple[int, int, int]:
-    """The cheapest bounds on the low digits, on the high ones, and on how many are not zero.
-
-    Only a value that reaches the first bound has a high digit, and few fit in a sketch's length.
-    """
-    plans = (
-        (low, (MAX_NORM + low) // (2 * low), min(size, MAX_PRODUCT // low**2))
-        for low in range(1, MAX_NORM)
-    )
-    return min(plans, key=sum)
-
-
-def _combine(values: Sequence[int], points: Sequence[bytes]) -> bytes:
-    """`sum(value * point)`, by Pippenger's method over two signed digits."""
-    largest_low, largest_high, most_highs = _digit_plan(len(values))
-    highs, lows = [], []
-    for value, point in zip(values, points, strict=True):
-        high, raised_low = divmod(value + largest_low, 2 * largest_low)
-        highs.append((high, point))
-        lows.append((raised_low - largest_low, point))
-    upper = _combine_digits(_largest_first(highs)[:most_highs], largest_high)
-    lows.append((largest_low, curve.add(upper, upper)))
-    return _combine_digits(_largest_first(lows), largest_low)
-
-
-def _largest_first(terms: Iterable[_Term]) -> list[_Term]:
-    return sorted(terms, key=lambda term: -abs(term[0]))
-
-
-def _combine_digits(terms: Sequence[_Term], level: int) -> bytes:
-    """A point joins a running sum at its digit's level. That sum is counted once at each level.
-
-    A point whose digit is zero joins too, so that refusing a bad one shows nothing.
-    """
-    running = total = curve.IDENTITY
-    for digit, point in terms:
-        for _ in range(level - abs(digit)):
-            total = curve.add(total, running)
-        level = abs(digit)
-        running = (curve.subtract if digit < 0 else curve.add)(running, point)
-    for _ in range(level):
-        total = curve.add(total, running)
-    return total
