@@ -32,7 +32,7 @@ def numpy_dtype(name: str) -> np.dtype[np.generic]:
     return np.dtype(name)
 
 
-class TensorSpec(Record, frozen=True, array_like=True):
+class TensorSpec(Record, frozen=True, array_like=True, gc=False):
     name: Annotated[str, Meta(max_length=512)]
     shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=1 << 31)], ...], Meta(max_length=16)]
     dtype: DTypeName

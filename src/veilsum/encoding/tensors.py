@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, get_args
 
 import numpy as np
@@ -56,19 +57,25 @@ class Tensors:
 
 def flatten(update: Any, *, integers: bool = False) -> Tensors:
     """Plain Python numbers, alone or in lists, are float64 unless `integers` is set."""
-    leaves = _leaves(update, "", 0)
-    arrays = [x if type(x) is np.ndarray else _to_numpy(name, x, integers) for name, x in leaves]
-    forms = [(name, a.shape, a.dtype) for (name, _), a in zip(leaves, arrays, strict=True)]
-    layout = _layout_of(tuple(forms))
+    # A tuple for each tensor would set off the collector, which is slow once PyTorch is loaded.
+    names: list[str] = []
+    leaves: list[Any] = []
+    _find_leaves(update, "", 0, names, leaves)
+    named = zip(names, leaves, strict=True)
+    arrays = [x if type(x) is np.ndarray else _to_numpy(name, x, integers) for name, x in named]
+    shapes, dtypes = (tuple(map(attrgetter(field), arrays)) for field in ("shape", "dtype"))
+    layout = _layout_of(tuple(names), shapes, dtypes)
     kinds = zip(arrays, layout.flat, strict=True)
     return Tensors(layout, [np.asarray(a, dtype).ravel() for a, (_, dtype) in kinds], update)
 
 
 @lru_cache(maxsize=8)
-def _layout_of(forms: tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]) -> Layout:
+def _layout_of(
+    names: tuple[str, ...], shapes: tuple[tuple[int, ...], ...], dtypes: tuple[np.dtype[Any], ...]
+) -> Layout:
     """A model keeps its layout from round to round, so that is checked and measured once."""
     specs = []
-    for name, shape, given in forms:
+    for name, shape, given in zip(names, shapes, dtypes, strict=True):
         dtype = _dtype_name(given)
         spec = TensorSpec(name, shape, dtype or "bool")
         if dtype is None:
@@ -98,27 +105,24 @@ def _is_plain(node: Any, depth: int = 0) -> bool:
     return isinstance(node, int | float) and not isinstance(node, np.generic)
 
 
-def _is_sequence(node: Any) -> bool:
-    return isinstance(node, list | tuple) and not _is_plain(node)
+@lru_cache(maxsize=64)
+def _may_nest(kind: type) -> bool:
+    return issubclass(kind, Mapping | list | tuple)
 
 
-def _leaves(node: Any, name: str, depth: int) -> list[tuple[str, Any]]:
-    if not (isinstance(node, Mapping) or _is_sequence(node)):
-        return [(name, node)]
+def _find_leaves(node: Any, name: str, depth: int, names: list[str], leaves: list[Any]) -> None:
+    if not _may_nest(type(node)) or _is_plain(node):  # type: ignore[arg-type]
+        names.append(name)
+        leaves.append(node)
+        return
     if depth == MAX_NESTING:
         raise InputError(f"the update is nested past the limit of {MAX_NESTING} levels")
-    leaves = []
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-        path = f"{name}.{key}" if depth else str(key)
-        if type(child) is np.ndarray:
-            leaves.append((path, child))
-        else:
-            leaves += _leaves(child, path, depth + 1)
-    return leaves
+        _find_leaves(child, f"{name}.{key}" if depth else str(key), depth + 1, names, leaves)
 
 
 def _map_leaves(node: Any, replace: Callable[[Any], Any]) -> Any:
-    if type(node) is np.ndarray:
+    if not _may_nest(type(node)) or _is_plain(node):  # type: ignore[arg-type]
         return replace(node)
     if isinstance(node, Mapping):
         kind = OrderedDict if isinstance(node, OrderedDict) else dict
@@ -126,10 +130,8 @@ def _map_leaves(node: Any, replace: Callable[[Any], Any]) -> Any:
         if hasattr(node, "_metadata") and kind is OrderedDict:
             mapped._metadata = node._metadata  # type: ignore[attr-defined]  # load_state_dict reads it
         return mapped
-    if _is_sequence(node):
-        children = [_map_leaves(child, replace) for child in node]
-        return children if isinstance(node, list) else getattr(node, "_make", tuple)(children)
-    return replace(node)
+    children = [_map_leaves(child, replace) for child in node]
+    return children if isinstance(node, list) else getattr(node, "_make", tuple)(children)
 
 
 def _torch_of(leaf: Any) -> Any:
@@ -139,18 +141,18 @@ def _torch_of(leaf: Any) -> Any:
 
 
 def _to_numpy(name: str, leaf: Any, integers: bool) -> Array:
-    title = TensorSpec(name, (), "bool").title
-    if np.ma.isMaskedArray(leaf):
-        raise InputError(f"{title} is a masked array: fill it first")
     try:
         if torch := _torch_of(leaf):
             if leaf.dtype == torch.bfloat16:
                 bits = leaf.detach().view(torch.int16).numpy(force=True)
                 return np.asarray(bits.view(numpy_dtype("bfloat16")))
-            leaf = leaf.numpy(force=True)
-        return np.asarray(leaf, np.float64 if _is_plain(leaf) and not integers else None)
+            return np.asarray(leaf.numpy(force=True))
+        if not np.ma.isMaskedArray(leaf):
+            return np.asarray(leaf, np.float64 if _is_plain(leaf) and not integers else None)
+        fault = "is a masked array: fill it first"
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise InputError(f"{title} is not a dense array of numbers: {error}") from None
+        fault = f"is not a dense array of numbers: {error}"
+    raise InputError(f"{TensorSpec(name, (), 'bool').title} {fault}")
 
 
 def _like(leaf: Any, array: Array) -> Any:
@@ -159,6 +161,6 @@ def _like(leaf: Any, array: Array) -> Any:
         return array
     if not array.flags.writeable:
         array = array.copy()
-    if array.dtype.name == "bfloat16":
+    if _dtype_name(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(leaf.device)
     return torch.from_numpy(array).to(leaf.device)
