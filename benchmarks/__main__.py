@@ -18,6 +18,7 @@ RESULTS = Path(__file__).parent / "results.json"
 SECTIONS = {
     "rounds": "rounds.run",
     "cores": "rounds.cores",
+    "second_core": "floor.second_core",
     "narrow": "rounds.narrow",
     "ciphers": "ciphers.run",
     "screening": "screening.run",

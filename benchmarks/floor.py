@@ -1,7 +1,10 @@
 """The AES, memory and key-agreement work that a round cannot avoid, at this machine's speeds."""
 
+import time
 import timeit
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from statistics import median
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -30,6 +33,30 @@ def _unit_costs():
         best(lambda: identity.exchange.agree(identity.encryption_key)),
         best(lambda: verify(identity.signing_key, signature, "floor")),
     )
+
+
+def _gain(works):
+    """How many times sooner two threads finish these two jobs than one does."""
+
+    def wall(threads):
+        with ThreadPoolExecutor(threads) as pool:
+            started = time.perf_counter()
+            list(pool.map(lambda work: timeit.timeit(work, number=20), works))
+            return time.perf_counter() - started
+
+    return median(wall(1) / wall(2) for _ in range(15))
+
+
+def second_core():
+    """What this machine's second core can give at best: to AES, and to a pass over memory."""
+
+    def aes_job():
+        aes = Cipher(algorithms.AES(bytes(range(64))), modes.XTS(bytes(16))).encryptor()
+        block, out = bytes(streams.BLOCK_BYTES), streams.scratch().data
+        return lambda: [aes.update_into(block, out) for _ in range(200)]
+
+    passes = [partial(np.add, a, b, a) for a, b in np.ones((2, 2, 1 << 24), np.uint32)]
+    return {"aes": _gain([aes_job(), aes_job()]), "memory": _gain(passes)}
 
 
 def seconds(policy, parameters):

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from statistics import median
 
 from benchmarks import floor, models
 from benchmarks.common import cpu_seconds, in_new_process
@@ -34,6 +35,14 @@ _MOST_SCREENED = 200
 _PROTOCOLS = ("masks", "multikey", "verifiable")
 """The largest cohort runs only these: keys are nearly all of its cost, whatever the layer."""
 _PEER_NEIGHBOURS = 21
+_MOST_REPEATS, _SECONDS_OF_REPEATS = 9, 5
+
+
+def _timed(seconds, at_least=0):
+    """A first round, and the median of as many more as fit in a few seconds, or else the first."""
+    first = seconds()
+    repeats = max(at_least, min(_MOST_REPEATS, int(_SECONDS_OF_REPEATS / first)))
+    return first, median([seconds() for _ in range(repeats)] or [first])
 
 
 def _cell(feature, base, updates):
@@ -49,9 +58,7 @@ def _cell(feature, base, updates):
         return None
     simulation = Simulation(members, **policy)
     play = partial(simulation.round, updates, base=base, reference=reference)
-    first = cpu_seconds(play)[0]
-    repeats = 1 if first > 2 else 3
-    steady = sorted(cpu_seconds(play)[0] for _ in range(repeats))[repeats // 2]
+    first, steady = _timed(lambda play=play: cpu_seconds(play)[0], at_least=1)
     least = floor.seconds(simulation.federation.policy, parameters)
     del simulation, play
     # A large cohort's `secure_mean` is its first round over again, and takes long.
@@ -75,8 +82,9 @@ def measure(title, members, make):
     cells = {feature: _cell(feature, base, updates) for feature in FEATURES}
     neighbours = _PEER_NEIGHBOURS if members > 30 else None
     del base
-    peer = secaggplus.measure([list(update.values()) for update in updates], neighbours=neighbours)
-    return {"input": title, "members": members, "peer": peer["total_seconds"], "cells": cells}
+    lists = [list(update.values()) for update in updates]
+    first, peer = _timed(lambda: secaggplus.measure(lists, neighbours=neighbours)["total_seconds"])
+    return {"input": title, "members": members, "peer": peer, "peer_first": first, "cells": cells}
 
 
 def run(quick=False):

@@ -5,7 +5,7 @@ import time
 from itertools import count, islice
 from statistics import median
 
-from benchmarks.common import check_mean, cpu_seconds, in_new_process, normal_updates, stepped
+from benchmarks.common import check_mean, cpu_seconds, normal_updates, stepped
 from veilsum import Simulation
 
 CASES = [  # members, parameters, dropouts, Flower's neighbours, our protocol, weighted
@@ -79,23 +79,24 @@ def _wall_seconds(cores, protocol, parameters):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     bound = {"clip_norm": parameters**0.5} if protocol == "verifiable" else {}
     simulation = Simulation(5, protocol=protocol, **bound)
-    updates, times = normal_updates(5, parameters), []
-    for _ in range(7):
+    updates = normal_updates(5, parameters)
+    while True:
         started = time.perf_counter()
         simulation.round(updates)
-        times.append(time.perf_counter() - started)
-    return min(times[1:])
+        yield time.perf_counter() - started
+
+
+def _on_one_core_and_two(*case):
+    with stepped(_wall_seconds, 1, *case) as one, stepped(_wall_seconds, 2, *case) as two:
+        _, *steady = [(one(), two()) for _ in range(7)]
+    return dict(zip(("one", "two"), map(median, zip(*steady, strict=True)), strict=True))
 
 
 def cores(quick=False):
     """Wall time of a steady round of 5 members, pinned to one core and to two (Linux)."""
     return [
-        {
-            "protocol": protocol,
-            "parameters": parameters,
-            "one": in_new_process(_wall_seconds, 1, protocol, parameters),
-            "two": in_new_process(_wall_seconds, 2, protocol, parameters),
-        }
+        {"protocol": protocol, "parameters": parameters}
+        | _on_one_core_and_two(protocol, parameters)
         for parameters in ([100_000] if quick else [11_000_000, 30_000_000])
         for protocol in ("masking", "multikey", "verifiable")
     ]
@@ -135,7 +136,7 @@ def narrow():
 def run(quick=False):
     if quick:
         return [compare(10, 10_000, 1, None, "masking", repeats=1)]
-    return [compare(*case, repeats=15 if case[0] == 10 else 5) for case in CASES]
+    return [compare(*case, repeats=25 if case[0] == 10 else 5) for case in CASES]
 
 
 if __name__ == "__main__":
