@@ -56,9 +56,8 @@ class Sweep:
             self._rounding_key = derive(update.seed, "rounding", attempt)
             factors, self._excess = scale.factors(update.weight)
             self._factors = factors if shrinkage is None else factors * shrinkage
-            plain = not plan.rounds_randomly and (
-                shrinkage is None or shrinkage.min(initial=1) == 1
-            )
+            shrunk = shrinkage is not None and (shrinkage != 1).any()
+            plain = not (shrunk or plan.rounds_randomly)
             self._exact_in_float32 &= plain and scale.is_exact_in_float32(update.weight)
 
     def run(self) -> Measures:
