@@ -131,7 +131,8 @@ def test_a_faulty_update_stays_out_and_only_its_member_knows_why(policy, fault, 
         assert list(result.excluded) == [faulty]
         assert reason in result.excluded[faulty]
         assert np.allclose(result.mean["bias"], np.mean(result.included), 0, 1e-4)
-    assert b"NaN" not in liar.transcript()
+    # Less the tensor's name. A word as short as "NaN" would turn up in ciphertext by chance.
+    assert reason.partition(" ")[2].encode() not in liar.transcript()
     with pytest.raises(InputError, match="member 1: tensor"):
         secure_mean([updates[0], fault, *updates[2:]], **policy)
 
