@@ -82,7 +82,7 @@ def _peer_flower(parameters):
     for number in count(1):
         seconds, model = cpu_seconds(lambda: next(rounds))
         for tensor, first in zip(model, start, strict=True):
-            if np.abs((tensor - first) / number - mean_step).max() > 0.02 * mean_step:
+            if np.abs((tensor - first) / number - mean_step).max() > 0.01 * mean_step:
                 raise AssertionError("the model did not move by the mean of the steps")
         yield seconds
 
