@@ -15,11 +15,14 @@ from veilsum.crypto.identity import Identity, verify
 from veilsum.protocols.peer.graph import degree
 
 
+def _one_block_of_aes():
+    aes = Cipher(algorithms.AES(bytes(range(64))), modes.XTS(bytes(16))).encryptor()
+    return partial(aes.update_into, bytes(streams.BLOCK_BYTES), streams.scratch().data)
+
+
 @cache
 def _unit_costs():
     """Seconds for: a byte of keystream, a byte copied, a key agreement, a signature check."""
-    aes = Cipher(algorithms.AES(bytes(range(64))), modes.XTS(bytes(16))).encryptor()
-    block, out = bytes(streams.BLOCK_BYTES), streams.scratch().data
     source, target = np.ones((2, 1 << 23), np.uint8)
     identity = Identity.generate("floor")
     signature = identity.sign("floor")
@@ -28,7 +31,7 @@ def _unit_costs():
         return min(timeit.repeat(work, number=20, repeat=5)) / 20
 
     return (
-        best(lambda: aes.update_into(block, out)) / streams.BLOCK_BYTES,
+        best(_one_block_of_aes()) / streams.BLOCK_BYTES,
         best(lambda: np.copyto(target, source)) / len(source),
         best(lambda: identity.exchange.agree(identity.encryption_key)),
         best(lambda: verify(identity.signing_key, signature, "floor")),
@@ -49,14 +52,9 @@ def _gain(works):
 
 def second_core():
     """What this machine's second core can give at best: to AES, and to a pass over memory."""
-
-    def aes_job():
-        aes = Cipher(algorithms.AES(bytes(range(64))), modes.XTS(bytes(16))).encryptor()
-        block, out = bytes(streams.BLOCK_BYTES), streams.scratch().data
-        return lambda: [aes.update_into(block, out) for _ in range(200)]
-
+    blocks = [partial(timeit.timeit, _one_block_of_aes(), number=200) for _ in range(2)]
     passes = [partial(np.add, a, b, a) for a, b in np.ones((2, 2, 1 << 24), np.uint32)]
-    return {"aes": _gain([aes_job(), aes_job()]), "memory": _gain(passes)}
+    return {"aes": _gain(blocks), "memory": _gain(passes)}
 
 
 def seconds(policy, parameters):

@@ -103,7 +103,7 @@ class RunningTag:
             cores.spread(take_run, range(len(self._words)), least=_WORDS_PER_THREAD)
         for place, product in self._parts:
             place += product
-        products = self._products.ravel().astype(np.int64) + field.PRIME
+        products = field.from_signed(self._products.ravel())
         return field.dot(_vector(self._stream, _BULK, len(products)), products)
 
 
