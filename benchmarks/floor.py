@@ -66,8 +66,8 @@ def seconds(policy, parameters):
     aes, copy, agreement, check = _unit_costs()
     n = policy.cohort
     memory = 4 * parameters * (4 * n + 1) * copy
-    if policy.uses_centre:  # a mask at both ends, and the tags' vectors at member and key centre
-        return memory + 8 * parameters * (5 * n + 2) * aes + n * (4 * agreement + 3 * check)
+    if policy.uses_centre:  # each mask at both ends, and the pad at every member and the key centre
+        return memory + 8 * parameters * (3 * n + 1) * aes + n * (4 * agreement + 3 * check)
     name = "lattice" if (policy.protocol, policy.cipher) == ("multikey", "auto") else policy.cipher
     openers, pairs = n if policy.sealed else 1, n * degree(n, policy)
     if name == "curve":  # a multiplication to encrypt, and one to decrypt

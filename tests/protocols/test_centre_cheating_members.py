@@ -15,7 +15,8 @@ from veilsum.crypto.field import PRIME
 from veilsum.proofs import norm
 from veilsum.proofs.statement import TILE
 from veilsum.protocols.centre import bindings, member, vectors
-from veilsum.protocols.centre.messages import TURNS, Query, Submit
+from veilsum.protocols.centre.messages import TURNS, Cover, Query, Submit
+from veilsum.wire import codec
 from veilsum.wire.blob import Blob
 from veilsum.wire.link import Missing
 
@@ -171,7 +172,7 @@ def send_tiles(monkeypatch, seal):
                 patch.setattr(
                     vectors.Envelope,
                     "seal_tile",
-                    lambda self, tile, values: seal(partial(honest, self), tile, values),
+                    lambda self, tile, c, out: seal(partial(honest, self, out=out), tile, c),
                 )
             return PACK(seat, slot, *rest)
 
@@ -254,11 +255,39 @@ def test_no_auxiliary_data(rig):
 @pytest.mark.parametrize("shifts", [(1, 0), (0, 1), (1, -1)])
 def test_a_false_tag(rig, monkeypatch, shifts):
     def change(auxiliary):
-        tags = tuple((tag + by) % PRIME for tag, by in zip(auxiliary.tags, shifts, strict=True))
-        return replace(auxiliary, tags=tags)
+        pairs = zip(auxiliary.tags, shifts, strict=True)
+        return replace(auxiliary, tags=tuple(((tag + by) % PRIME,) for (tag,), by in pairs))
 
     send_auxiliary(monkeypatch, {CHEAT: change})
     assert_caught(rig, "tag")
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (1, 0), (2, 1), (2, 2)])
+def test_too_few_or_too_many_tags(rig, monkeypatch, counts):
+    def change(auxiliary):
+        return replace(
+            auxiliary, tags=(auxiliary.tags[0] * counts[0], auxiliary.tags[1] * counts[1])
+        )
+
+    send_auxiliary(monkeypatch, {CHEAT: change})
+    assert_caught(rig, "auxiliary data")
+
+
+def test_too_few_spare_coordinates(rig, monkeypatch):
+    seal = member.seal
+
+    def pack(seat, slot, *rest):
+        def shorten(public, plaintext, context):
+            if slot.name == CHEAT and context == slot.context("cover"):
+                cover = codec.decode(codec.Packet(plaintext), Cover)
+                plaintext = codec.encode(replace(cover, spare=cover.spare[1:])).header
+            return seal(public, plaintext, context)
+
+        monkeypatch.setattr(member, "seal", shorten)
+        return PACK(seat, slot, *rest)
+
+    monkeypatch.setattr(member, "_pack", pack)
+    assert_caught(rig, "spare coordinates")
 
 
 def shift_blind(by):

@@ -20,6 +20,7 @@ from veilsum.proofs.statement import Statement
 from veilsum.protocols.centre import bindings, centre, member, server, vectors
 from veilsum.protocols.centre.bindings import Slot, for_group
 from veilsum.protocols.centre.messages import Cover, Query, Release, Settle, Settled, Submit
+from veilsum.protocols.centre.tags import TagLayout
 from veilsum.protocols.contract import Seat, Stake
 from veilsum.protocols.secret import DrawSecret
 from veilsum.wire import codec
@@ -47,7 +48,9 @@ FORGERIES = {
     "a name dropped from the list": lambda r: replace(r, contributors=r.contributors[1:]),
     "a stranger on the list": lambda r: replace(r, contributors=(*r.contributors, "stranger")),
     "the spare coordinates": lambda r: replace(r, spare=r.spare[::-1]),
-    "zeros": lambda r: replace(r, words=Blob(bytes(1200)), spare=(0, 0), tag=0),
+    "zeros": lambda r: replace(r, words=Blob(bytes(1200)), spare=(0, 0), tags=(0,)),
+    "no tags": lambda r: replace(r, tags=()),
+    "more spare coordinates": lambda r: replace(r, spare=r.spare * 2),
     "more words": lambda r: replace(r, words=Blob(bytes(r.words), bytes(4))),
     "fewer words": lambda r: replace(r, words=r.words.cut(0, 1196)),
 }
@@ -328,7 +331,7 @@ def test_the_servers_transcript_cannot_confirm_a_guess(monkeypatch):
     assert_uniform(field.subtract(answers.ravel(), np.concatenate(folded)))
     total = (np.sum(ciphertexts, axis=0, dtype=object) % PRIME).astype(np.uint64)
     assert_uniform(field.subtract(total, settle.reply.masks.array(np.uint64)))
-    assert result.tag != 0
+    assert all(result.tags)
     assert np.count_nonzero(result.words.array(np.int32)) > 290
 
 
@@ -345,12 +348,15 @@ def test_the_key_centres_transcript_cannot_confirm_a_guess():
     for seen in rig.all(Submit):
         slot = Slot(query.call.view(federation.fingerprint), seen.name, 0)
         entry = query.entries[seen.name]
-        auxiliary = centre._open_entry(seat, slot, entry)
+        auxiliary = centre._open_entry(seat, slot, entry, TagLayout(TILING))
         key = int.from_bytes(auxiliary.key, "little")
         assert entry.commitment != curve.times_base(key)
         c = vectors.stream(slot.mask_key(key), TILE)
         gaps.append(
-            [(t - field.dot(r, c)) % PRIME for t, r in zip(auxiliary.tags, (r1, r2), strict=True)]
+            [
+                (t - field.dot(r, c)) % PRIME
+                for (t,), r in zip(auxiliary.tags, (r1, r2), strict=True)
+            ]
         )
         assert c[:2].tobytes() not in bytes(seen.reply.parcel.ciphertext)
         assert entry.sealed_digest != bindings.sealed_digest(

@@ -13,7 +13,7 @@ from support.toy import assert_exact, normal_updates
 from veilsum import PolicyError, Simulation
 from veilsum.federation.policy import Policy
 from veilsum.protocols.peer import graph
-from veilsum.protocols.peer.algebra import Masks, mask_key_of, pairwise_masks, self_mask
+from veilsum.protocols.peer.algebra import Masks, pairwise_masks, self_mask
 from veilsum.protocols.peer.messages import Masked
 
 
@@ -77,8 +77,7 @@ def test_an_upload_stays_hidden_when_the_most_drop_and_collude():
     def without_masks_of(exposed):
         bulk = masked.bulk.array(np.uint32).copy()
         for place in exposed:
-            own = mask_key_of(keys[place].mask_secret)
-            pairwise_masks(own, place, [(0, keys[0].advert.mask_key)], masked.view).on_ring(bulk)
+            pairwise_masks(place, {0: keys[place].pair_seeds[:32]}, masked.view).on_ring(bulk)
         Masks([], [self_mask(keys[0].seed, masked.view)]).on_ring(bulk)
         return bulk
 

@@ -22,7 +22,7 @@ from veilsum.errors import (
 from veilsum.protocols.centre.messages import Submit
 from veilsum.protocols.contract import Seat
 from veilsum.protocols.peer import keysets
-from veilsum.protocols.peer.algebra import commit_to_seed, mask_key_of
+from veilsum.protocols.peer.algebra import commit
 from veilsum.protocols.peer.messages import (
     BOX_BYTES,
     MAC_BYTES,
@@ -83,8 +83,8 @@ def test_forged_keys_are_refused():
     adverts = list(deal.adverts)
     for forged in (
         keysets.draw(impostor, deal.counter).advert,
-        replace(adverts[3], mask_key=adverts[4].mask_key),
-        replace(adverts[3], seal_key=adverts[4].seal_key),
+        replace(adverts[3], exchange_key=adverts[4].exchange_key),
+        replace(adverts[3], mask_key_commitment=adverts[4].mask_key_commitment),
         adverts[4],
     ):
         request = replace(deal, adverts=(*adverts[:3], forged, *adverts[4:]))
@@ -116,7 +116,7 @@ def test_forged_keys_that_ride_on_a_sum_are_refused(attempt):
     liar = Liar(10)
     reveal = held(liar, Reveal, when=lambda reveal: reveal.position[1] == attempt)[VICTIM]
     adverts = reveal.next_keys.adverts
-    for forged in (replace(adverts[3], mask_key=adverts[4].mask_key), adverts[4]):
+    for forged in (replace(adverts[3], exchange_key=adverts[4].exchange_key), adverts[4]):
         liar.refuses(VICTIM, with_advert(reveal, 3, forged), Forged, "keys shown for member-3")
     moved = rows(reveal.endorsements, MAC_BYTES, [0, 1, 2, 4, 4, 5, 6, 7, 8, 9])
     request = replace(with_advert(reveal, 3, adverts[4]), endorsements=moved)
@@ -130,7 +130,7 @@ def test_neither_a_stolen_state_nor_a_stolen_key_file_forges_the_next_rounds_key
     liar = steady()
     reveal, victim = held(liar, Reveal)[VICTIM], liar.party(VICTIM)
     deal, federation = reveal.next_keys, liar.sim.federation
-    forged = replace(deal.adverts[3], mask_key=deal.adverts[4].mask_key)
+    forged = replace(deal.adverts[3], exchange_key=deal.adverts[4].exchange_key)
 
     def forgery(pair_keys, identity, *, as_survey=False):
         seat = Seat(federation, identity, federation.members)
@@ -153,10 +153,10 @@ def test_each_rounds_pair_keys_are_agreed_anew():
     liar = steady()
     reveal = held(liar, Reveal)[VICTIM]
     state = liar.party(VICTIM).state.peer
-    own = ExchangeKey(state.prepared.seal_secret)
+    own = ExchangeKey(state.prepared.exchange_secret)
     liar.send(VICTIM, reveal)
     keys = liar.party(VICTIM).state.peer.prepared
-    agreed = own.agree(reveal.next_keys.adverts[1].seal_key)
+    agreed = own.agree(reveal.next_keys.adverts[1].exchange_key)
     assert keys.pair_keys[32:64] == derive(agreed, "pair", keys.cohort_digest, 0, 1)
 
 
@@ -313,8 +313,8 @@ def test_only_one_of_a_members_two_secrets_is_ever_released():
     )
     for index, (name, advert) in enumerate(adverts.items()):
         secret = rows(together, shamir.SECRET_BYTES, [index])
-        assert (commit_to_seed(secret) == advert.seed_commitment) == (name != "member-9")
-        assert (mask_key_of(secret).public == advert.mask_key) == (name == "member-9")
+        assert (commit(secret) == advert.seed_commitment) == (name != "member-9")
+        assert (commit(secret) == advert.mask_key_commitment) == (name == "member-9")
     liar.refuses(VICTIM, shortened(reveals[VICTIM], range(8)), OutOfTurn, "released once")
     joined = liar.party(VICTIM).state.peer.joined
     assert joined.boxes == joined.pair_keys == b""

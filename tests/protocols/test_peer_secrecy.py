@@ -11,7 +11,7 @@ from veilsum.encoding.layout import Layout, TensorSpec
 from veilsum.encoding.plan import plan_sum
 from veilsum.protocols.peer import server
 from veilsum.protocols.peer.algebra import Frame, Masks, self_mask
-from veilsum.protocols.peer.messages import Masked, PeerResult, Upload
+from veilsum.protocols.peer.messages import Masked, PeerResult, Upload, rows_of
 
 SIZE = 4096
 ZEROS = [np.zeros(SIZE, np.float32)] * 5
@@ -75,9 +75,18 @@ def test_the_sum_after_a_survey_has_its_own_secrets():
     liar.sim.round(ZEROS)
     survey, following = sets
     assert survey.seed != following.seed
-    assert survey.mask_secret != following.mask_secret
-    rows = [keys.pair_keys[i : i + 32] for keys in sets for i in range(0, 160, 32)]
-    assert len(set(rows)) == 10
+    assert survey.advert.mask_key_commitment != following.advert.mask_key_commitment
+    assert len(set(rows_of(b"".join(k.pair_keys + k.pair_seeds for k in sets), 32))) == 20
+
+
+def test_no_pairwise_seed_or_key_crosses_the_server_in_the_clear():
+    liar = Liar(5)
+    liar.sim.round(ZEROS)
+    sets = [member.state.peer.prepared for member in liar.sim.members]
+    liar.sim.round(ZEROS, drop={4: "upload"})
+    transcript = liar.transcript()
+    for secret in rows_of(b"".join(keys.pair_keys + keys.pair_seeds for keys in sets), 32):
+        assert secret[:16] not in transcript
 
 
 @pytest.mark.parametrize("drop", [{}, {0: "upload", 3: "upload"}, {9: "upload"}])

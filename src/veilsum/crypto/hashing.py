@@ -24,9 +24,9 @@ def derive(key: bytes, label: str, *parts: object) -> bytes:
     return blake3(statement(label, *parts), key=key).digest()
 
 
-def derive_long(key: bytes, label: str) -> bytes:
+def derive_long(key: bytes, label: str, *parts: object) -> bytes:
     """64 bytes from a 32-byte key."""
-    return blake3(statement(label), key=key).digest(64)
+    return blake3(statement(label, *parts), key=key).digest(64)
 
 
 def derive_each(keys: Iterable[bytes], label: str, *parts: object) -> list[bytes]:

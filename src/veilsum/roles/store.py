@@ -7,11 +7,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from veilsum.errors import MalformedMessage, StorageError
+from veilsum.roles import migrations
 from veilsum.wire import codec, files
 from veilsum.wire.blob import SPILL_BYTES, Blob
 from veilsum.wire.codec import Digest, Packet, Record
 
-VERSION = 2
+VERSION = 3
 _SUFFIX = ".bulk"
 _SMALL_BYTES = 1 << 15
 """Bulk data up to this size is cheaper to write again with each state than to give a file."""
@@ -51,7 +52,7 @@ class Store:
         if not self._path.exists():
             return None
         try:
-            body = files.read_record(self._path, self._kind, VERSION)
+            version, body = files.read_versioned(self._path, self._kind, VERSION)
             index: _Index = codec.decode(Packet(body), _Index)
             if index.owner != self._owner:
                 raise StorageError(f"{self._path} belongs to {index.owner}, not {self._owner}")
@@ -59,7 +60,8 @@ class Store:
                 Blob(index.small[digest]) if digest in index.small else self._open_blob(digest)
                 for digest in index.blobs
             )
-            return codec.decode(Packet(index.header, blobs), state_type)
+            header = migrations.upgraded(self._kind, version, index.header)
+            return codec.decode(Packet(header, blobs), state_type)
         except BaseException as error:
             self.close()
             if isinstance(error, MalformedMessage):

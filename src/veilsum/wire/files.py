@@ -99,6 +99,11 @@ def write_record(path: Path, kind: str, version: int, body: bytes) -> None:
 
 def read_record(path: Path, kind: str, version: int) -> bytes:
     """The body of a file of this version, or of an earlier one."""
+    return read_versioned(path, kind, version)[1]
+
+
+def read_versioned(path: Path, kind: str, version: int) -> tuple[int, bytes]:
+    """`read_record`, with the version that the file has."""
     title, newline, rest = path.read_bytes().partition(b"\n")
     found_kind, _, found_version = title.rpartition(b" ")
     if found_kind != f"veilsum {kind}".encode() or not found_version[:9].isdigit():
@@ -111,4 +116,4 @@ def read_record(path: Path, kind: str, version: int) -> bytes:
     checksum, body = rest[:32], rest[32:]
     if checksum != digest_bulk([title, newline, body]):
         raise StorageError(f"{path} is damaged: its checksum does not match")
-    return body
+    return int(found_version[:9]), body

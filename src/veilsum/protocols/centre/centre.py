@@ -13,7 +13,7 @@ from veilsum.crypto import field
 from veilsum.crypto.hashing import derive
 from veilsum.crypto.identity import verify
 from veilsum.encoding.shape import Shape
-from veilsum.errors import Forged, OutOfTurn, Refused, UnsafeRequest, ViewMismatch
+from veilsum.errors import Forged, MalformedMessage, OutOfTurn, Refused, UnsafeRequest, ViewMismatch
 from veilsum.privacy.gaussian import add_noise
 from veilsum.proofs import kernels, norm, pedersen
 from veilsum.protocols.centre import bindings, vectors
@@ -22,13 +22,14 @@ from veilsum.protocols.centre.messages import (
     TURNS,
     Answers,
     Auxiliary,
-    Element,
     Entry,
     Query,
     Settle,
     Settled,
     SignedAuxiliary,
+    Tags,
 )
+from veilsum.protocols.centre.tags import TagLayout, TagVector
 from veilsum.protocols.centre.vectors import Tile, Tiling
 from veilsum.protocols.contract import Seat
 from veilsum.wire import codec
@@ -40,7 +41,7 @@ class Held(Record, frozen=True):
     """What a release needs of one upload."""
 
     mask_key: Digest
-    tag: Element
+    tags: Tags
 
 
 class Ledger(Record, frozen=True):
@@ -62,37 +63,41 @@ def answer(ledger: Ledger, seat: Seat, query: Query, shape: Shape) -> tuple[Ledg
         raise ViewMismatch("the key centre has answered for another view of this round")
 
     slots = {name: Slot(view, name, query.turn) for name in query.entries}
-    opened, faults = _open_entries(seat, slots, query.entries)
+    tiling = Tiling.of(shape)
+    layout = TagLayout(tiling)
+    opened, faults = _open_entries(seat, slots, query.entries, layout)
     seed = os.urandom(32)
     if not opened:
         return ledger, Answers(faults, seed, Blob(), Blob())
 
-    tiling, blend = Tiling.of(shape), _blend(seat, round)
+    blend = _blend(seat, round)
     claims = {name: vectors.statements(seat, name, shape) for name in opened}
-    writer = BlobWriter(8 * sum(1 + sum(s.answer_length for s in c) for c in claims.values()))
+    lengths = (layout.count + sum(s.answer_length for s in c) for c in claims.values())
+    writer = BlobWriter(8 * sum(lengths))
     held = dict(ledger.held) if resumed else {}
     for name, auxiliary in opened.items():
         entry, (first, second) = query.entries[name], auxiliary.tags
         mask_key = slots[name].mask_key(_scalar(auxiliary.key))
         transcript = slots[name].transcript(entry.commitment, entry.sealed_digest)
-        writer.append(np.array([(first + blend * second) % field.PRIME], np.uint64))
+        blended = [(a + blend * b) % field.PRIME for a, b in zip(first, second, strict=True)]
+        writer.append(np.array(blended, np.uint64))
         for group, statement in enumerate(claims[name]):
             masks = tiling.share(group, partial(vectors.stream, mask_key))
             keys = (for_group(key, group) for key in (transcript, mask_key, seed))
             writer.append(norm.answer(statement, masks, *keys))
         held[name] = Held(mask_key, second)
-    answers = Answers(faults, seed, writer.finish(), _probe(seat, round, tiling, blend))
+    answers = Answers(faults, seed, writer.finish(), _probe(seat, round, layout, blend))
     return Ledger(round, query.turn + 1, view, held), answers
 
 
 def _open_entries(
-    seat: Seat, slots: Mapping[str, Slot], entries: Mapping[str, Entry]
+    seat: Seat, slots: Mapping[str, Slot], entries: Mapping[str, Entry], layout: TagLayout
 ) -> tuple[dict[str, Auxiliary], dict[str, str]]:
     """The auxiliary data that is good, and what is wrong with the rest."""
     opened, faults = {}, {}
     for name, entry in entries.items():
         try:
-            opened[name] = _open_entry(seat, slots[name], entry)
+            opened[name] = _open_entry(seat, slots[name], entry, layout)
         except Refused:
             faults[name] = "its auxiliary data is missing, or not its own for this upload"
     openings = {
@@ -105,7 +110,7 @@ def _open_entries(
     return opened, faults
 
 
-def _open_entry(seat: Seat, slot: Slot, entry: Entry) -> Auxiliary:
+def _open_entry(seat: Seat, slot: Slot, entry: Entry, layout: TagLayout) -> Auxiliary:
     member = seat.members.get(slot.name)
     if member is None:
         raise Forged("not a member")
@@ -113,6 +118,8 @@ def _open_entry(seat: Seat, slot: Slot, entry: Entry) -> Auxiliary:
     signed: SignedAuxiliary = codec.decode(Packet(plaintext), SignedAuxiliary)
     transcript = slot.transcript(entry.commitment, entry.sealed_digest)
     verify(member.signing_key, signed.signature, bindings.AUXILIARY, transcript, signed.auxiliary)
+    if any(len(tags) != layout.count for tags in signed.auxiliary.tags):
+        raise MalformedMessage("the tags are too few or too many")
     return signed.auxiliary
 
 
@@ -126,17 +133,13 @@ def _blend(seat: Seat, round: int) -> int:
     return int(field.expand(derive(seat.identity.seed, "tag blend", r1), 1)[0])
 
 
-def _probe(seat: Seat, round: int, tiling: Tiling, blend: int) -> Blob:
+def _probe(seat: Seat, round: int, layout: TagLayout, blend: int) -> Blob:
     r1, r2 = bindings.tag_keys(seat.secret, seat.federation.run, round)
-    writer = BlobWriter(8 * (tiling.words + tiling.spare.count))
-
-    def write(tile: Tile) -> None:
-        probe = vectors.stream(r1, tile)
-        kernels.add_multiple(probe, vectors.stream(r2, tile), blend)
-        writer.write(8 * tile.start, probe)
-
-    tiling.each(write)
-    write(tiling.spare)
+    writer = BlobWriter(8 * layout.length)
+    for piece in layout.pieces:
+        probe = vectors.stream(r1, piece)
+        kernels.add_multiple(probe, vectors.stream(r2, piece), blend)
+        writer.append(probe)
     return writer.finish()
 
 
@@ -159,7 +162,9 @@ def release(ledger: Ledger, seat: Seat, request: Settle, shape: Shape) -> tuple[
         raise UnsafeRequest("too many of the listed members' weights are 0")
 
     tiling, mask_keys = Tiling.of(shape), [ledger.held[name].mask_key for name in names]
-    _, r2 = bindings.tag_keys(seat.secret, federation.run, ledger.round)
+    _, tag_key = bindings.tag_keys(seat.secret, federation.run, ledger.round)
+    layout = TagLayout(tiling)
+    r2 = TagVector.of_key(layout, tag_key)
     pad_key = bindings.pad_key(seat.secret, view)
     writer = BlobWriter(8 * tiling.words)
 
@@ -169,13 +174,16 @@ def release(ledger: Ledger, seat: Seat, request: Settle, shape: Shape) -> tuple[
             noise = np.zeros(tile.count, np.int32)
             add_noise(noise, shape.noise)
             kernels.add_words(masks, -noise)
-        tag = kernels.dot(vectors.stream(r2, tile), masks)
+        product = r2.product(tile, masks)
         if policy.sealed:
             kernels.add_multiple(masks, vectors.stream(pad_key, tile), -1)
         writer.write(8 * tile.start, masks)
-        return tag
+        return product
 
-    tag_of_masks = sum(tiling.each(write))
-    tag = (sum(ledger.held[name].tag for name in names) - tag_of_masks) % field.PRIME
-    signature = seat.identity.sign(bindings.RELEASE, view, bindings.weighted_list(seat, names), tag)
-    return Ledger(ledger.round, TURNS, view), Settled(writer.finish(), tag, signature)
+    of_masks = r2.tags(tiling.each(write), [0] * layout.spares)
+    # An upload held since format 2 may have too few tags. Members then reject the sum.
+    columns = zip(of_masks, *(ledger.held[name].tags for name in names), strict=False)
+    tags = tuple((sum(of_uploads) - masked) % field.PRIME for masked, *of_uploads in columns)
+    listed = bindings.weighted_list(seat, names)
+    signature = seat.identity.sign(bindings.RELEASE, view, listed, tags)
+    return Ledger(ledger.round, TURNS, view), Settled(writer.finish(), tags, signature)

@@ -23,6 +23,7 @@ from veilsum.protocols.centre.messages import (
     Submit,
     Submitted,
 )
+from veilsum.protocols.centre.tags import TagLayout, TagVector
 from veilsum.protocols.centre.vectors import Envelope, Tile, Tiling
 from veilsum.protocols.contract import Opened, Position, Seat, Stake
 from veilsum.wire import codec
@@ -63,27 +64,25 @@ def upload(
 def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -> Parcel:
     key, blind = curve.random_scalar(), curve.random_scalar()
     commitment, mask_key = pedersen.commit(key, blind), slot.mask_key(key)
-    spare = field.random(2)
-    cover = Cover(fresh_key(), tuple(spare.tolist()))
+    tiling = Tiling.of(shape)
+    layout = TagLayout(tiling)
+    cover = Cover(fresh_key(), tuple(field.random(layout.spares).tolist()))
     sealed_cover = seal(request.round_key, codec.encode(cover).header, slot.context("cover"))
 
-    tiling, envelope = Tiling.of(shape), Envelope(cover.key)
     tag_keys = bindings.tag_keys(seat.secret, seat.federation.run, request.order.round)
-    writer = BlobWriter(tiling.sealed_bytes)
+    r1, r2 = (TagVector.of_key(layout, tag_key) for tag_key in tag_keys)
+    envelope, writer = Envelope(cover.key), BlobWriter(tiling.sealed_bytes)
 
     def encrypt(tile: Tile) -> tuple[bytes, int, int]:
         c = vectors.stream(mask_key, tile)
         kernels.add_words(c, words[tile.span])
-        first, second = (kernels.dot(vectors.stream(r, tile), c) for r in tag_keys)
-        sealed = envelope.seal_tile(tile, c)
-        writer.write(tile.sealed_start, sealed)
-        return digest_bulk([sealed.data]), first, second
+        products = r1.product(tile, c), r2.product(tile, c)
+        with writer.region(tile.sealed_start, tile.sealed_bytes) as sealed:
+            envelope.seal_tile(tile, c, sealed)
+            return digest_bulk([sealed.data]), *products
 
-    digests, *tags = zip(*tiling.each(encrypt), strict=True)
-    first, second = (
-        (sum(parts) + kernels.dot(vectors.stream(r, tiling.spare), spare)) % field.PRIME
-        for r, parts in zip(tag_keys, tags, strict=True)
-    )
+    digests, first, second = zip(*tiling.each(encrypt), strict=True)
+    tags = r1.tags(first, cover.spare), r2.tags(second, cover.spare)
     transcript = slot.transcript(commitment, bindings.sealed_digest(sealed_cover, digests))
 
     proofs, start = [], 0
@@ -92,7 +91,7 @@ def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -
         seed = for_group(transcript, group)
         proofs.append(norm.prove(statement, part, seed, for_group(mask_key, group)))
 
-    auxiliary = Auxiliary(curve.scalar_bytes(key), curve.scalar_bytes(blind), (first, second))
+    auxiliary = Auxiliary(curve.scalar_bytes(key), curve.scalar_bytes(blind), tags)
     return Parcel(
         commitment,
         sealed_cover,
@@ -110,24 +109,26 @@ def _seal_auxiliary(seat: Seat, slot: Slot, transcript: bytes, auxiliary: Auxili
 
 
 def open_result(state: CentreState, seat: Seat, result: Release) -> Opened:
-    """Check the key centre's word for the list. `words` then checks the sum against its tag."""
+    """Check the key centre's word for the list. `words` then checks the sum against its tags."""
     if (result.position, result.view) != (state.position, state.view):
         raise SumRejected("the result is not that of the sum which this member took part in")
     federation, tiling = seat.federation, Tiling(state.lengths)
     if not seat.members.keys() >= set(result.contributors):
         raise SumRejected("the list names someone whom this member does not know")
-    signed = (result.view, bindings.weighted_list(seat, result.contributors), result.tag)
+    signed = (result.view, bindings.weighted_list(seat, result.contributors), result.tags)
     try:
         verify(
             federation.sole("key-centre").signing_key, result.signature, bindings.RELEASE, *signed
         )
     except Forged:
         raise SumRejected("the key centre did not release this list") from None
-    if len(result.words) != 4 * tiling.words:
+    layout = TagLayout(tiling)
+    if (len(result.words), len(result.spare)) != (4 * tiling.words, layout.spares):
         raise SumRejected("the result is not of the sum's size")
 
     def open_words() -> Words:
-        _, r2 = bindings.tag_keys(seat.secret, federation.run, result.position[0])
+        _, tag_key = bindings.tag_keys(seat.secret, federation.run, result.position[0])
+        r2 = TagVector.of_key(layout, tag_key)
         pad_key = bindings.pad_key(seat.secret, result.view)
         words = memory.empty(tiling.words, np.int32)
 
@@ -137,12 +138,10 @@ def open_result(state: CentreState, seat: Seat, result: Release) -> Opened:
                 kernels.unpad(part, low, vectors.stream(pad_key, tile))
             else:
                 part[:] = low
-            return kernels.dot(vectors.stream(r2, tile), kernels.from_words(part))
+            return r2.product(tile, kernels.from_words(part))
 
-        tag = sum(tiling.each(open_tile))
-        tag += kernels.dot(vectors.stream(r2, tiling.spare), np.array(result.spare, np.uint64))
-        if tag % field.PRIME != result.tag:
-            raise SumRejected("the result is not the sum of the listed uploads: its tag is false")
+        if r2.tags(tiling.each(open_tile), result.spare) != result.tags:
+            raise SumRejected("the result is not the sum of the listed uploads: a tag is false")
         return words
 
     return Opened(np.empty(0, np.uint64), open_words)

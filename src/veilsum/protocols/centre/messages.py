@@ -14,9 +14,12 @@ from veilsum.wire.codec import Digest, Message, Name, Record, Signature
 TURNS = 2
 """How often a member may upload for one sum."""
 Turn: TypeAlias = Annotated[int, Meta(ge=0, lt=TURNS)]
+MAX_TAGS = 16
+"""With more, the vectors that tags are made with would be shorter, and messages longer."""
 Element: TypeAlias = Annotated[int, Meta(ge=0, lt=PRIME)]
-Pair: TypeAlias = tuple[Element, Element]
-Box: TypeAlias = Annotated[bytes, Meta(max_length=512)]
+Tags: TypeAlias = Annotated[tuple[Element, ...], Meta(max_length=MAX_TAGS)]
+Spare: TypeAlias = Annotated[tuple[Element, ...], Meta(max_length=2 * MAX_TAGS)]
+Box: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
 
 
 class Call(Record, frozen=True):
@@ -48,16 +51,16 @@ class Cover(Record, frozen=True):
 
     key: Digest
     """Opens the ciphertext and the proof."""
-    spare: Pair
-    """Two uniform coordinates more, which keep the tags from telling the key centre anything."""
+    spare: Spare
+    """Two uniform coordinates a tag, which keep it from telling the key centre anything."""
 
 
 class Auxiliary(Record, frozen=True):
-    """Sealed to the key centre: the commitment's opening and the two tags."""
+    """Sealed to the key centre: the commitment's opening, and the tags under r1 and r2."""
 
     key: Digest
     blind: Digest
-    tags: Pair
+    tags: tuple[Tags, Tags]
 
 
 class SignedAuxiliary(Record, frozen=True):
@@ -102,9 +105,9 @@ class Answers(Message, frozen=True):
     faults: Annotated[dict[Name, Annotated[str, Meta(max_length=200)]], Meta(max_length=MAX_ROSTER)]
     query: Digest
     answers: Blob
-    """For each entry without a fault: its product with the probe, then an answer per group."""
+    """For each entry without a fault: its tags under the probe, then an answer per group."""
     probe: Blob
-    """r1 + l * r2, for the words and then the spare coordinates."""
+    """r1 + l * r2, piece by piece, and then for the spare coordinates."""
 
 
 class Settle(Message, frozen=True):
@@ -119,8 +122,8 @@ class Settled(Message, frozen=True):
 
     masks: Blob
     """The listed members' masks, summed, less the noise and the pad."""
-    tag: Element
-    """The sum's product with r2. The spare coordinates make it uniform to the server."""
+    tags: Tags
+    """The sum's, under r2. The spare coordinates make them uniform to the server."""
     signature: Signature
 
 
@@ -129,6 +132,6 @@ class Release(SumResult, frozen=True):
 
     words: Blob
     """The low 32 bits of each word of the sum, with the pad still on under the seal."""
-    spare: Pair
-    tag: Element
+    spare: Spare
+    tags: Tags
     signature: Signature

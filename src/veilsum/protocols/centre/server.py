@@ -1,6 +1,6 @@
 """The server's side of the key-centre sum.
 
-1. Members upload c = x + masks, with a commitment to the masks' key, a proof and two tags.
+1. Members upload c = x + masks, with a commitment to the masks' key, a proof and tags.
 2. The key centre opens the commitments, and answers for its share of each proof and tag.
 3. The server finishes those checks and keeps what passes in its sum. The others may try once more.
 4. The key centre releases the sum of the listed members' masks.
@@ -37,6 +37,7 @@ from veilsum.protocols.centre.messages import (
     Submit,
     Submitted,
 )
+from veilsum.protocols.centre.tags import TagLayout, TagVector
 from veilsum.protocols.centre.vectors import Envelope, Tile, Tiling
 from veilsum.protocols.contract import Opened, Order, Seat, SecureSum, Summed
 from veilsum.wire import codec
@@ -105,7 +106,8 @@ class _Sum:
         self._centre = seat.federation.sole("key-centre").name
         self._tiling = Tiling.of(shape)
         self._total = memory.zeros(self._tiling.words, np.uint64)
-        self._spare = np.zeros(2, np.uint64)
+        self._tags = TagLayout(self._tiling)
+        self._spare = np.zeros(self._tags.spares, np.uint64)
         self.round_key = ExchangeKey(fresh_key())
         self.bases: dict[str, bytes] = {}
         self.faults: dict[str, str] = {}
@@ -166,31 +168,31 @@ class _Sum:
         parts, start = {}, 0
         for name in names:
             claims = vectors.statements(self._seat, name, self._shape)
-            size = 8 * (1 + sum(statement.answer_length for statement in claims))
+            size = 8 * (self._tags.count + sum(statement.answer_length for statement in claims))
             parts[name], start = reply.answers.cut(start, size), start + size
         self._expect_of_centre(reply.answers, start)
         if names:
-            self._expect_of_centre(reply.probe, 8 * (self._tiling.words + len(self._spare)))
+            self._expect_of_centre(reply.probe, 8 * self._tags.length)
         return parts
 
     def _check_and_add(self, slot: Slot, upload: _Upload, answers: Blob, reply: Answers) -> None:
         plaintext = self.round_key.unseal(upload.cover, slot.context("cover"))
         cover: Cover = codec.decode(Packet(plaintext), Cover)
-        envelope, spare = Envelope(cover.key), np.array(cover.spare, np.uint64)
+        if len(cover.spare) != self._tags.spares:
+            raise MalformedMessage("its spare coordinates are too few or too many")
+        envelope = Envelope(cover.key)
         claims = vectors.statements(self._seat, slot.name, self._shape)
         proofs = envelope.open_proof(upload.proof, sum(s.proof_length for s in claims))
         transcript = slot.transcript(upload.entry.commitment, upload.entry.sealed_digest)
-        expected, answered = np.split(answers.array(np.uint64), [1])
+        expected, answered = np.split(answers.array(np.uint64), [self._tags.count])
         read = partial(envelope.open_tile, upload.ciphertext)
+        probe = TagVector(self._tags, lambda at: reply.probe.array(np.uint64, at.start, at.count))
         added: dict[Tile, int] = {}
 
-        def probe(tile: Tile, values: Elements) -> int:
-            return kernels.dot(reply.probe.array(np.uint64, tile.start, tile.count), values)
-
         def take(tile: Tile) -> Elements:
-            """The proof's pass serves the tag and the sum too, so a tile is opened once."""
+            """The proof's pass serves the tags and the sum too, so a tile is opened once."""
             values = read(tile)
-            added[tile] = probe(tile, values)
+            added[tile] = probe.product(tile, values)
             kernels.add_multiple(self._total[tile.span], values)
             return values
 
@@ -200,14 +202,14 @@ class _Sum:
                 answer, answered = np.split(answered, [statement.answer_length])
                 seed, query = for_group(transcript, group), for_group(reply.query, group)
                 norm.verify(statement, self._tiling.share(group, take), seed, proof, query, answer)
-            tag = sum(added.values()) + probe(self._tiling.spare, spare)
-            if tag % field.PRIME != int(expected[0]):
+            tags = probe.tags([added[tile] for tile in self._tiling.tiles], cover.spare)
+            if tags != tuple(expected.tolist()):
                 raise Forged("the tag of its ciphertext is false")
         except Refused:
             for tile in added:
                 kernels.add_multiple(self._total[tile.span], read(tile), -1)
             raise
-        self._spare = field.add(self._spare, spare)
+        self._spare = field.add(self._spare, np.array(cover.spare, np.uint64))
 
     def release(self, call: Call) -> tuple[Words, Release]:
         """The sum's words, which mean nothing to the server under the seal, and the notice."""
@@ -223,9 +225,9 @@ class _Sum:
             words[tile.span] = part if federation.policy.sealed else field.to_signed(part)
 
         self._tiling.each(unmask)
-        view, spare = call.view(federation.fingerprint), (int(self._spare[0]), int(self._spare[1]))
+        view, spare = call.view(federation.fingerprint), tuple(self._spare.tolist())
         return words, Release(
-            self._order.position, view, names, Blob(words), spare, reply.tag, reply.signature
+            self._order.position, view, names, Blob(words), spare, reply.tags, reply.signature
         )
 
     def _expect_of_centre(self, blob: Blob, size: int) -> None:

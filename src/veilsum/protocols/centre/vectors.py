@@ -40,8 +40,12 @@ class Tile:
     def sealed_start(self) -> int:
         return 8 * self.start + _SEAL_BYTES * self.number
 
+    @property
+    def sealed_bytes(self) -> int:
+        return 8 * self.count + _SEAL_BYTES
+
     def sealed_in(self, ciphertext: Blob) -> memoryview:
-        return ciphertext.read(self.sealed_start, 8 * self.count + _SEAL_BYTES)
+        return ciphertext.read(self.sealed_start, self.sealed_bytes)
 
 
 class Tiling:
@@ -57,9 +61,7 @@ class Tiling:
                 count = min(TILE, length - start)
                 self.tiles.append(Tile(len(self.tiles), self.words + start, count))
             self.words += length
-        self.spare = Tile(len(self.tiles), self.words, 2)
-        """Where the spare coordinates lie in the vectors that tags are made with."""
-        self.sealed_bytes = self.spare.sealed_start
+        self.sealed_bytes = 8 * self.words + _SEAL_BYTES * len(self.tiles)
 
     @classmethod
     def of(cls, shape: Shape) -> "Tiling":
@@ -104,14 +106,16 @@ class Envelope:
         self._tiles = AESGCM(derive(key, "ciphertext"))
         self._proof = AESGCM(derive(key, "proof"))
 
-    def seal_tile(self, tile: Tile, values: Elements) -> Array:
-        return _seal(self._tiles, tile.number, values)
+    def seal_tile(self, tile: Tile, values: Elements, out: Array) -> None:
+        _seal(self._tiles, tile.number, values, out)
 
     def open_tile(self, sealed: Blob, tile: Tile) -> Elements:
         return _open(self._tiles, tile.number, tile.sealed_in(sealed), tile.count)
 
     def seal_proof(self, proof: Elements) -> Blob:
-        return Blob(_seal(self._proof, 0, proof))
+        sealed = np.empty(self.proof_bytes(len(proof)), np.uint8)
+        _seal(self._proof, 0, proof, sealed)
+        return Blob(sealed)
 
     def open_proof(self, sealed: Blob, count: int) -> Elements:
         return _open(self._proof, 0, sealed.read(0, len(sealed)), count)
@@ -121,10 +125,8 @@ class Envelope:
         return 8 * count + _SEAL_BYTES
 
 
-def _seal(cipher: AESGCM, number: int, values: Elements) -> Array:
-    sealed = memory.empty(values.nbytes + _SEAL_BYTES, np.uint8)
-    cipher.encrypt_into(counter_nonce(number), values.data.cast("B"), None, sealed.data)
-    return sealed
+def _seal(cipher: AESGCM, number: int, values: Elements, out: Array) -> None:
+    cipher.encrypt_into(counter_nonce(number), values.data.cast("B"), None, out.data)
 
 
 def _open(cipher: AESGCM, number: int, data: memoryview, count: int) -> Elements:

@@ -1,6 +1,6 @@
 """What both sides of the peer sum compute alike.
 
-Member i, with self-mask seed b_i, pairwise secrets s_ij and shared secret S, uploads
+Member i, with self-mask seed b_i, pairwise seeds s_ij and shared secret S, uploads
 
     x_i + PRG(b_i) + sum of PRG(s_ij) over j > i - sum of PRG(s_ij) over j < i + F_S(i) - F_S(i+1)
 
@@ -9,7 +9,7 @@ terms are there only under the seal. Without a cipher x is the lane and the bulk
 the lane alone, which then carries the cipher's key.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from veilsum.arrays import Array, Elements, Watch
@@ -17,7 +17,6 @@ from veilsum.ciphers.base import Cipher
 from veilsum.ciphers.choose import choose_cipher
 from veilsum.crypto import field
 from veilsum.crypto.hashing import derive, derive_each, digest
-from veilsum.crypto.identity import ExchangeKey
 from veilsum.crypto.streams import add_streams
 from veilsum.encoding.ring import Ring
 from veilsum.encoding.shape import Shape
@@ -63,12 +62,8 @@ class Masks:
             add_streams(values, self.plus, self.minus, before)
 
 
-def mask_key_of(secret: bytes) -> ExchangeKey:
-    return ExchangeKey(digest("mask key", secret))
-
-
-def commit_to_seed(seed: bytes) -> bytes:
-    return digest("seed commitment", seed)
+def commit(secret: bytes) -> bytes:
+    return digest("commitment", secret)
 
 
 def digest_share(share: bytes) -> bytes:
@@ -79,13 +74,10 @@ def self_mask(seed: bytes, view: bytes) -> bytes:
     return digest("self mask", seed, view)
 
 
-def pairwise_masks(
-    own: ExchangeKey, place: int, peers: Sequence[tuple[int, bytes]], view: bytes
-) -> Masks:
-    """One member's masks against peers given as (place, public mask key)."""
+def pairwise_masks(place: int, seeds: Mapping[int, bytes], view: bytes) -> Masks:
+    """One member's masks, from its seed with the peer at each place."""
     masks = Masks([], [])
-    for other, public in peers:
-        key = derive(own.agree(public), "pairwise mask", view, min(place, other), max(place, other))
+    for other, key in zip(seeds, derive_each(seeds.values(), "pairwise mask", view), strict=True):
         (masks.plus if other > place else masks.minus).append(key)
     return masks
 

@@ -1,11 +1,12 @@
 """Steps 1 and 2 on the member: a fresh key set, advertised and then shared out.
 
 They bind only the fingerprint (which covers the run), the cohort and a counter, so they can ride
-on the previous sum. The pair keys agreed here seal the shares, and later make the MACs that stand
-in for signatures: only the addressee checks each one, so it need convince nobody else.
+on the previous sum. Each pair agrees a seed for its masks, and a key that the seed says nothing of.
+The pair keys seal the shares, and later make the MACs that stand in for signatures: only the
+addressee checks each one, so it need convince nobody else.
 
 They also endorse the key set that rides on their sum. A survey and the sum after it are over the
-same update, so there the next pair keys are hashed from these, and not agreed anew.
+same update, so there the next seeds and pair keys are hashed from these, and not agreed anew.
 """
 
 import hmac
@@ -18,14 +19,16 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.structs import replace
 
 from veilsum.crypto import shamir
-from veilsum.crypto.hashing import derive, derive_each, digest
+from veilsum.crypto.hashing import derive, derive_each, derive_long, digest
 from veilsum.crypto.identity import ExchangeKey, verify
 from veilsum.crypto.streams import counter_nonce, fresh_key
 from veilsum.errors import Forged, MalformedMessage, OutOfTurn, UnsafeRequest
 from veilsum.federation.roster import Party
 from veilsum.protocols.contract import Names, Seat
-from veilsum.protocols.peer.algebra import commit_to_seed, digest_share, mask_key_of
+from veilsum.protocols.peer import escrow
+from veilsum.protocols.peer.algebra import commit, digest_share
 from veilsum.protocols.peer.messages import (
+    KEY_BYTES,
     MAC_BYTES,
     Advert,
     Counter,
@@ -43,13 +46,14 @@ class KeySet(Record, frozen=True):
     fingerprint: bytes
     counter: Counter
     seed: bytes
-    mask_secret: bytes
-    seal_secret: bytes
+    mask_key: bytes
+    exchange_secret: bytes
+    """This and the mask key are erased once the shares are dealt."""
     advert: Advert
     cohort: Names = ()
     """Empty until the shares are dealt."""
     cohort_digest: bytes = b""
-    mask_keys: bytes = b""
+    pair_seeds: bytes = b""
     pair_keys: bytes = b""
 
     def is_for(self, seat: Seat, counter: Counter) -> bool:
@@ -74,15 +78,15 @@ class Carrier(NamedTuple):
 
 
 def draw(seat: Seat, counter: Counter) -> KeySet:
-    seed, mask_secret, seal_secret = shamir.draw_secret(), shamir.draw_secret(), fresh_key()
-    public = mask_key_of(mask_secret).public, ExchangeKey(seal_secret).public, commit_to_seed(seed)
+    seed, mask_key, exchange_secret = shamir.draw_secret(), shamir.draw_secret(), fresh_key()
+    public = ExchangeKey(exchange_secret).public, commit(seed), commit(mask_key)
     name, fingerprint = seat.identity.name, seat.federation.fingerprint
     signature = seat.identity.sign("key set", fingerprint, counter, name, *public)
-    return KeySet(fingerprint, counter, seed, mask_secret, seal_secret, Advert(*public, signature))
+    return KeySet(fingerprint, counter, seed, mask_key, exchange_secret, Advert(*public, signature))
 
 
 def check_advert(fingerprint: bytes, counter: Counter, party: Party, advert: Advert) -> None:
-    public = advert.mask_key, advert.seal_key, advert.seed_commitment
+    public = advert.exchange_key, advert.seed_commitment, advert.mask_key_commitment
     try:
         signed = (fingerprint, counter, party.name, *public)
         verify(party.signing_key, advert.signature, "key set", *signed)
@@ -115,30 +119,33 @@ def deal(
     cohort_digest = digest("cohort", fingerprint, keys.counter, cohort, request.adverts)
     inherited = carrier.pair_keys.values() if carrier and carrier.is_survey else None
     agreed = inherited or _agree(keys, request.adverts, place)
-    pair_keys = [
-        derive(secret, "pair", cohort_digest, min(place, i), max(place, i))
+    pairs = [
+        derive_long(secret, "pair", cohort_digest, min(place, i), max(place, i))
         for i, secret in enumerate(agreed)
     ]
+    pair_keys = [pair[:KEY_BYTES] for pair in pairs]
+    pair_seeds = b"".join([pair[KEY_BYTES:] for pair in pairs])
     threshold = seat.federation.policy.threshold
-    shares = shamir.split(keys.seed + keys.mask_secret, threshold, len(cohort)).tobytes()
+    shares = shamir.split(keys.seed + keys.mask_key, threshold, len(cohort)).tobytes()
     rows = zip(derive_each(pair_keys, "box"), rows_of(shares, 2 * shamir.SECRET_BYTES), strict=True)
     nonce = counter_nonce(place)
     boxes = [AESGCM(key).encrypt(nonce, row, None) for key, row in rows]
     digests = map(digest_share, rows_of(shares, shamir.SECRET_BYTES))
     dealt = replace(
         keys,
-        seal_secret=b"",
+        mask_key=b"",
+        exchange_secret=b"",
         cohort=cohort,
         cohort_digest=cohort_digest,
-        mask_keys=b"".join(advert.mask_key for advert in request.adverts),
+        pair_seeds=pair_seeds,
         pair_keys=b"".join(pair_keys),
     )
-    return dealt, Shares(b"".join(boxes), b"".join(digests))
+    return dealt, Shares(b"".join(boxes), b"".join(digests), escrow.seal(keys.mask_key, pair_seeds))
 
 
 def _agree(keys: KeySet, adverts: Sequence[Advert], place: int) -> list[bytes]:
-    own = ExchangeKey(keys.seal_secret)
-    return [fresh_key() if i == place else own.agree(a.seal_key) for i, a in enumerate(adverts)]
+    own = ExchangeKey(keys.exchange_secret)
+    return [fresh_key() if i == place else own.agree(a.exchange_key) for i, a in enumerate(adverts)]
 
 
 def _check_cohort(seat: Seat, keys: KeySet, request: Deal) -> None:

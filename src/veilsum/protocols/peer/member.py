@@ -15,17 +15,11 @@ from veilsum.encoding.shape import CipherName, Shape, Summand
 from veilsum.errors import OutOfTurn, SumRejected, UnsafeRequest, ViewMismatch
 from veilsum.proofs.tag import Tagger
 from veilsum.protocols.contract import Names, Opened, Position, Seat, Stake, is_survey
-from veilsum.protocols.peer import graph, keysets
-from veilsum.protocols.peer.algebra import (
-    Frame,
-    Masks,
-    mask_key_of,
-    pairwise_masks,
-    seal_pads,
-    self_mask,
-)
+from veilsum.protocols.peer import escrow, graph, keysets
+from veilsum.protocols.peer.algebra import Frame, Masks, pairwise_masks, seal_pads, self_mask
 from veilsum.protocols.peer.messages import (
     BOX_BYTES,
+    KEY_BYTES,
     Advert,
     Advertise,
     Counter,
@@ -39,6 +33,7 @@ from veilsum.protocols.peer.messages import (
     Signed,
     Upload,
     check_table,
+    row,
     split_rows,
 )
 from veilsum.wire.blob import Blob
@@ -46,7 +41,7 @@ from veilsum.wire.codec import Digest, Record
 
 
 class Joined(Record, frozen=True):
-    """The sum that the member is in. Its own seed and mask key are spent, and gone."""
+    """The sum that the member is in. The seeds of its masks are spent, and gone."""
 
     fingerprint: bytes
     position: Position
@@ -62,7 +57,7 @@ class Joined(Record, frozen=True):
     signed: Names | None = None
 
     def keys_by_name(self) -> dict[str, bytes]:
-        rows = split_rows(self.pair_keys, len(self.masked_with), 32, "the pair keys")
+        rows = split_rows(self.pair_keys, len(self.masked_with), KEY_BYTES, "the pair keys")
         return dict(zip(self.masked_with, rows, strict=True))
 
 
@@ -99,7 +94,7 @@ def upload(state: PeerState, seat: Seat, request: Upload, stake: Stake) -> tuple
     shape, places = stake.shape, [place_of[name] for name in names]
     frame = Frame(shape, policy.capacity)
     view = digest("view", stake.basis, frame.parameters, keys.cohort_digest, names)
-    pair_keys = [keys.pair_keys[32 * place : 32 * place + 32] for place in places]
+    pair_keys = [row(keys.pair_keys, place, KEY_BYTES) for place in places]
     joined = Joined(
         keys.fingerprint,
         request.order.position,
@@ -117,15 +112,15 @@ def upload(state: PeerState, seat: Seat, request: Upload, stake: Stake) -> tuple
 
     index = names.index(seat.identity.name)
     near = (places[other] for other in graph.neighbours(index, len(names), policy))
-    peers = [(place, keys.mask_keys[32 * place : 32 * place + 32]) for place in near]
-    masks = pairwise_masks(mask_key_of(keys.mask_secret), places[index], peers, view)
+    seeds = {place: row(keys.pair_seeds, place, KEY_BYTES) for place in near}
+    checks = b"".join(escrow.checks(seeds.values()))
+    vouches = keysets.macs_to(pair_keys, "view", seat.identity.name, view)
+    masks = pairwise_masks(places[index], seeds, view)
     masks.plus.append(self_mask(keys.seed, view))
     if policy.sealed:
         masks += seal_pads(seat.secret, view, [index])
     lane, bulk = _hide(stake.summand, shape, frame, masks, Tagger(seat.secret, view), view, index)
-    return state, Masked(
-        view, keysets.macs_to(pair_keys, "view", seat.identity.name, view), lane, bulk
-    )
+    return state, Masked(view, vouches, lane, bulk, checks)
 
 
 def _hide(
@@ -204,11 +199,11 @@ def reveal(state: PeerState, seat: Seat, request: Reveal) -> tuple[PeerState, Re
         raise UnsafeRequest(f"only {count} members signed this list, below threshold={threshold}")
 
     boxes = split_rows(joined.boxes, len(pair_keys), BOX_BYTES, "the table of sealed shares")
-    rows = keysets.open_boxes([*pair_keys.values()], joined.places, boxes)
+    opened = keysets.open_boxes([*pair_keys.values()], joined.places, boxes)
     contributors = set(joined.signed)
     shares = b"".join(
-        row[:SECRET_BYTES] if name in contributors else row[SECRET_BYTES:]
-        for name, row in zip(joined.masked_with, rows, strict=True)
+        both[:SECRET_BYTES] if name in contributors else both[SECRET_BYTES:]
+        for name, both in zip(joined.masked_with, opened, strict=True)
     )
     next_shares = None
     if request.next_keys is not None:

@@ -13,6 +13,7 @@ from veilsum.wire.codec import Count, Digest, Message, Signature
 MAC_BYTES = 16
 BOX_BYTES = 2 * SECRET_BYTES + 16
 SHARE_DIGEST_BYTES = 8
+KEY_BYTES = 32
 Counter: TypeAlias = tuple[Count, Count]
 """Names a key set: the round in which it was prepared, and a serial number."""
 
@@ -26,6 +27,10 @@ def rows_of(data: bytes, width: int) -> list[bytes]:
     return [data[start : start + width] for start in range(0, len(data), width)]
 
 
+def row(data: bytes, index: int, width: int) -> bytes:
+    return data[index * width : (index + 1) * width]
+
+
 def split_rows(data: bytes, rows: int, width: int, what: str) -> list[bytes]:
     check_table(data, rows, width, what)
     return rows_of(data, width)
@@ -36,9 +41,9 @@ class Advertise(Message, frozen=True):
 
 
 class Advert(Message, frozen=True):
-    mask_key: Digest
-    seal_key: Digest
+    exchange_key: Digest
     seed_commitment: Digest
+    mask_key_commitment: Digest
     signature: Signature
 
 
@@ -53,6 +58,8 @@ class Shares(Message, frozen=True):
     """For each holder: its shares of the seed and of the mask key, sealed."""
     digests: bytes
     """Of both shares for each holder, so that the server can set a false one aside."""
+    escrow: bytes
+    """Its pairwise seed with each member of the cohort, encrypted under the mask key."""
 
 
 class Upload(Ordered, frozen=True):
@@ -70,6 +77,8 @@ class Masked(Message, frozen=True):
     lane: Blob | None = None
     """None from a member that contributes nothing."""
     bulk: Blob | None = None
+    seed_checks: bytes = b""
+    """A MAC under its seed with each neighbour, to check that one's escrow if it drops out."""
 
 
 class Sign(Message, frozen=True):

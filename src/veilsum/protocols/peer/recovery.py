@@ -1,25 +1,30 @@
 """The server rebuilds secrets from the released shares, and strips the masks that remain."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from veilsum.arrays import Array, Elements
 from veilsum.crypto import shamir
 from veilsum.errors import RoundFailed
 from veilsum.federation.policy import Policy
-from veilsum.protocols.peer import graph
-from veilsum.protocols.peer.algebra import (
-    Masks,
-    commit_to_seed,
-    digest_share,
-    mask_key_of,
-    pairwise_masks,
-    self_mask,
+from veilsum.protocols.peer import escrow, graph
+from veilsum.protocols.peer.algebra import Masks, commit, digest_share, pairwise_masks, self_mask
+from veilsum.protocols.peer.messages import (
+    KEY_BYTES,
+    MAC_BYTES,
+    SHARE_DIGEST_BYTES,
+    Advert,
+    Counter,
+    Shares,
+    row,
+    rows_of,
 )
-from veilsum.protocols.peer.messages import SHARE_DIGEST_BYTES, Advert, Counter, Shares
+from veilsum.protocols.peer.totals import Total
 from veilsum.wire.courier import Courier
+
+_MASKS_AT_ONCE = 2_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,9 +56,9 @@ def rebuild_secrets(
         return shamir.combine([places[name] for name in holders], rows)
 
     def is_true(name: str, secret: bytes) -> bool:
-        if name in contributed:
-            return commit_to_seed(secret) == prepared.adverts[name].seed_commitment
-        return mask_key_of(secret).public == prepared.adverts[name].mask_key
+        advert = prepared.adverts[name]
+        due = advert.seed_commitment if name in contributed else advert.mask_key_commitment
+        return commit(secret) == due
 
     def from_true_shares(name: str, columns: slice) -> bytes:
         digests = prepared.shares[name].digests
@@ -82,30 +87,59 @@ def rebuild_secrets(
 
 
 def strip_masks(
-    prepared: Prepared,
-    contributors: Sequence[str],
-    secrets: Mapping[str, bytes],
-    view: bytes,
-    lane: Elements,
-    ring: Array,
-    policy: Policy,
-) -> Elements:
+    courier: Courier, prepared: Prepared, secrets: Mapping[str, bytes], total: Total, policy: Policy
+) -> None:
     """Take off the contributors' self-masks, and their masks against those who did not upload."""
+    masks = Masks([], [self_mask(secrets[name], total.view) for name in total.vouches])
+    for place, seeds in _seeds_with_the_absent(courier, prepared, secrets, total, policy):
+        masks += -pairwise_masks(place, seeds, total.view)
+        if len(masks.plus) + len(masks.minus) > _MASKS_AT_ONCE:
+            _apply(masks, total)
+            masks = Masks([], [])
+    _apply(masks, total)
+
+
+def _seeds_with_the_absent(
+    courier: Courier, prepared: Prepared, secrets: Mapping[str, bytes], total: Total, policy: Policy
+) -> Iterator[tuple[int, dict[int, bytes]]]:
+    """Each contributor's place, and its seeds by place. At the end it raises if one is disputed."""
     places, names = prepared.places(), list(prepared.shares)
-    public = {name: (places[name], prepared.adverts[name].mask_key) for name in contributors}
-    masks = Masks([], [self_mask(secrets[name], view) for name in contributors])
+    escrows = {
+        name: escrow.unseal(secrets[name], shares.escrow)
+        for name, shares in prepared.shares.items()
+        if name not in total.vouches
+    }
+    disputes = defaultdict(list)
     for index, name in enumerate(names):
-        if name in public:
+        if name in escrows or not escrows:
             continue
-        near = (names[other] for other in graph.neighbours(index, len(names), policy))
-        peers = [public[other] for other in near if other in public]
-        # What the absent member would have added cancels what the others did.
-        masks += pairwise_masks(mask_key_of(secrets[name]), places[name], peers, view)
-        if len(masks.plus) + len(masks.minus) > 2_000:
-            lane, masks = _apply(masks, lane, ring), Masks([], [])
-    return _apply(masks, lane, ring)
+        near = [names[other] for other in graph.neighbours(index, len(names), policy)]
+        checks = dict(zip(near, rows_of(total.seed_checks[name], MAC_BYTES), strict=True))
+        seeds = {n: row(escrows[n], places[name], KEY_BYTES) for n in near if n in escrows}
+        for absent, check in zip(seeds, escrow.checks(seeds.values()), strict=True):
+            if check != checks[absent]:
+                disputes[absent].append(name)
+        yield places[name], {places[absent]: seed for absent, seed in seeds.items()}
+    if disputes:
+        raise _disputed(courier, disputes, policy)
 
 
-def _apply(masks: Masks, lane: Elements, ring: Array) -> Elements:
-    masks.on_ring(ring)
-    return masks.on_lane(lane)
+def _disputed(courier: Courier, disputes: Mapping[str, list[str]], policy: Policy) -> RoundFailed:
+    """One of each pair lies. A member that more dispute than can be corrupt is the one."""
+    opponents = defaultdict(list, disputes)
+    for absent, contributors in disputes.items():
+        for name in contributors:
+            opponents[name].append(absent)
+    culprits = {
+        name: "its pairwise seeds are false"
+        for name, others in opponents.items()
+        if len(others) >= policy.quorum
+    }
+    courier.culprits |= culprits
+    suspects = {name: f"disputes a seed with {others[0]}" for name, others in opponents.items()}
+    return RoundFailed("the masks of a member that dropped cannot be rebuilt", culprits or suspects)
+
+
+def _apply(masks: Masks, total: Total) -> None:
+    masks.on_ring(total.ring)
+    total.lane = masks.on_lane(total.lane)

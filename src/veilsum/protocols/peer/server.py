@@ -10,6 +10,7 @@ from veilsum.crypto.shamir import SECRET_BYTES
 from veilsum.encoding.shape import Shape
 from veilsum.errors import Refused
 from veilsum.protocols.contract import Opened, Order, Seat, Summed
+from veilsum.protocols.peer import escrow, graph
 from veilsum.protocols.peer import messages as wire
 from veilsum.protocols.peer.algebra import Frame
 from veilsum.protocols.peer.keysets import check_advert
@@ -56,7 +57,7 @@ class PeerSum:
             name: wire.Upload(order, prepared.counter, peers, boxes[name], name in wanted)
             for name in peers
         }
-        collector = Collector(courier, frame, len(peers))
+        collector = Collector(courier, frame, len(peers), graph.degree(len(peers), policy))
         for name, masked in courier.ask("upload", uploads, wire.Masked):
             collector.take(name, masked, name in wanted)
             del masked
@@ -108,9 +109,7 @@ class PeerSum:
 
         shares = {name: reply.shares for name, reply in revealed.items()}
         secrets = rebuild_secrets(courier, prepared, contributors, shares, policy)
-        total.lane = strip_masks(
-            prepared, contributors, secrets, total.view, total.lane, total.ring, policy
-        )
+        strip_masks(courier, prepared, secrets, total, policy)
         return _summed(order, frame, total, contributors, tuple(audience), policy.sealed)
 
     def _take_keys(
@@ -150,7 +149,7 @@ class PeerSum:
             except Refused as error:
                 courier.exclude(name, "rejected", str(error))
                 continue
-            if is_usable(advert.mask_key) and is_usable(advert.seal_key):
+            if is_usable(advert.exchange_key):
                 true[name] = advert
             else:
                 courier.exclude(name, "rejected", "its key is not a usable X25519 point")
@@ -167,6 +166,7 @@ def _gather_shares(
         for name, reply in replies
         if _fits(courier, name, reply.boxes, size * wire.BOX_BYTES)
         and _fits(courier, name, reply.digests, size * 2 * wire.SHARE_DIGEST_BYTES)
+        and _fits(courier, name, reply.escrow, escrow.size(size))
     }
     adverts = dict(zip(deal.cohort, deal.adverts, strict=True))
     return Prepared(deal.counter, adverts, dict(sorted(shares.items())))

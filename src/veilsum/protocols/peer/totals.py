@@ -16,6 +16,7 @@ from veilsum.wire.courier import Courier
 class _Upload(NamedTuple):
     view: bytes
     vouches: bytes
+    seed_checks: bytes
     lane: Blob
     bulk: Blob
 
@@ -26,21 +27,21 @@ class Total:
     def __init__(self, frame: Frame, view: bytes) -> None:
         self.view = view
         self.vouches: dict[str, bytes] = {}
+        self.seed_checks: dict[str, bytes] = {}
         self.lane = np.zeros(frame.lane, np.uint64)
         self.ring = np.empty(0) if frame.cipher else frame.ring.zeros()
         self.ciphertext = frame.cipher.start_sum() if frame.cipher else None
         self._frame = frame
 
-    def add(self, name: str, upload: _Upload, peers: int) -> None:
+    def add(self, name: str, upload: _Upload) -> None:
         """Raises `MalformedMessage` before it changes anything."""
-        check_table(upload.vouches, peers, MAC_BYTES, "the table of vouches")
         lane = field.parse(upload.lane.read(0, 8 * len(self.lane) + 1), len(self.lane))
         if self.ciphertext is not None:
             self.ciphertext.add(upload.bulk)
         else:
             self._frame.ring.add_packed(self.ring, upload.bulk)
         self.lane = field.add(self.lane, lane)
-        self.vouches[name] = upload.vouches
+        self.vouches[name], self.seed_checks[name] = upload.vouches, upload.seed_checks
 
 
 class Collector:
@@ -50,8 +51,9 @@ class Collector:
     that it sees, and shelves uploads in any other until it knows which has the majority.
     """
 
-    def __init__(self, courier: Courier, frame: Frame, peers: int) -> None:
-        self._courier, self._frame, self._peers = courier, frame, peers
+    def __init__(self, courier: Courier, frame: Frame, peers: int, neighbours: int) -> None:
+        self._courier, self._frame = courier, frame
+        self._peers, self._neighbours = peers, neighbours
         self._total: Total | None = None
         self._shelf = Shelf()
         self._shelved: dict[str, _Upload] = {}
@@ -64,7 +66,7 @@ class Collector:
         if reply.lane is None or reply.bulk is None:
             self._courier.exclude(name, "declined", str(Declined()))
             return
-        upload = _Upload(reply.view, reply.vouches, reply.lane, reply.bulk)
+        upload = _Upload(reply.view, reply.vouches, reply.seed_checks, reply.lane, reply.bulk)
         self._total = self._total or Total(self._frame, reply.view)
         if reply.view == self._total.view:
             self._add(self._total, name, upload)
@@ -88,6 +90,8 @@ class Collector:
 
     def _add(self, total: Total, name: str, upload: _Upload) -> None:
         try:
-            total.add(name, upload, self._peers)
+            check_table(upload.vouches, self._peers, MAC_BYTES, "the table of vouches")
+            check_table(upload.seed_checks, self._neighbours, MAC_BYTES, "the table of seed checks")
+            total.add(name, upload)
         except MalformedMessage as error:
             self._courier.exclude(name, "rejected", str(error))
