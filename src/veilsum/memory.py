@@ -16,7 +16,8 @@ from veilsum.arrays import Array
 LARGEST = 1 << 27
 _SMALLEST = 1 << 16
 _POOL_BYTES = 1 << 30
-_CACHE_LINE = 64
+PAGE_BYTES = 1 << 12
+"""Pooled arrays start at a page, so that they can go to the disk without a copy."""
 
 
 class _Pool:
@@ -42,8 +43,8 @@ class _Pool:
             if spare := self._idle.get(capacity):
                 self._bytes -= capacity
                 return spare.pop()
-        raw = np.empty(capacity + _CACHE_LINE, np.uint8)
-        return raw[-raw.ctypes.data % _CACHE_LINE :][:capacity].data
+        raw = np.empty(capacity + PAGE_BYTES, np.uint8)
+        return raw[-raw.ctypes.data % PAGE_BYTES :][:capacity].data
 
     def _give_back(self, reference: object) -> None:
         _, memory = self._lent.pop(id(reference))

@@ -152,10 +152,12 @@ def test_the_rows_of_a_strand_hold_the_values_that_are_projected_with_it(strands
         assert (statement.row_sets[1:] @ gram.diagonal() > 0).tolist() == only
 
 
-@pytest.mark.parametrize("length", [1_000_000, 1_199_999, 1_200_000, 2_400_000])
-def test_the_proofs_add_little_to_a_long_upload(length):
-    groups = (length, 10_000, 10)  # parameters, buffers and metrics
-    assert sum(8 * Statement(size, MAX_PROVED_NORM).proof_length for size in groups) < 0.29 * length
+@pytest.mark.parametrize("others", [(), (10,), (10_000, 10)], ids=["bare", "metrics", "buffers"])
+def test_the_proofs_add_little_to_a_long_upload(others):
+    for length in range(1_000_000, 2_500_000, 10_000):
+        statements = Statement.together([(size, MAX_PROVED_NORM) for size in (length, *others)])
+        assert sum(8 * statement.proof_length for statement in statements) < 0.29 * length
+    assert statements[0].strands == 4
 
 
 def test_a_value_that_is_no_bit_cannot_make_up_the_excess():

@@ -360,7 +360,7 @@ def test_the_key_centres_transcript_cannot_confirm_a_guess():
         )
         assert c[:2].tobytes() not in bytes(seen.reply.parcel.ciphertext)
         assert entry.sealed_digest != bindings.sealed_digest(
-            seen.reply.parcel.cover, TILING.digests(Blob(c))
+            seen.reply.parcel.cover, Blob(c).digest()
         )
         # It would need the cover to redo the digest, and the basis or round key to test a model.
         for unseen in (seen.reply.parcel.cover, seen.reply.basis, seen.request.round_key):
@@ -383,7 +383,7 @@ def test_no_two_proofs_share_their_blinds_or_projections(monkeypatch):
 
 def test_the_projections_seed_covers_all_that_fixes_the_two_shares():
     def seed(view=b"v", name="a", turn=0, commitment=b"k", cover=b"e", sealed=b"c"):
-        digest = bindings.sealed_digest(cover, TILING.digests(Blob(sealed)))
+        digest = bindings.sealed_digest(cover, Blob(sealed).digest())
         return Slot(view, name, turn).transcript(commitment, digest)
 
     changes = dict.fromkeys(["view", "commitment", "cover", "sealed"], b"x") | {
@@ -391,17 +391,6 @@ def test_the_projections_seed_covers_all_that_fixes_the_two_shares():
         "turn": 1,
     }
     assert seed() not in {seed(**{part: value}) for part, value in changes.items()}
-
-
-def test_the_digests_of_an_upload_cover_each_end_of_every_tile():
-    tiling = vectors.Tiling([norm.TILE + 1, 5])
-    sealed = np.zeros(tiling.sealed_bytes, np.uint8)
-    seen = [tuple(tiling.digests(Blob(sealed)))]
-    for edge in (tile.sealed_start for tile in tiling.tiles):
-        for index in (edge - 1, edge):
-            sealed[index] = 1
-            seen.append(tuple(tiling.digests(Blob(sealed))))
-    assert len(set(seen)) == len(seen)
 
 
 def test_a_member_that_is_not_wanted_uploads_nothing_whatever_it_holds():

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import msgspec
 from blake3 import blake3
 
+from veilsum import cores
 from veilsum.arrays import Buffer
 
+_BYTES_PER_THREAD = 1 << 25
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
@@ -35,8 +37,10 @@ def derive_each(keys: Iterable[bytes], label: str, *parts: object) -> list[bytes
     return [blake3(message, key=key).digest() for key in keys]
 
 
-def digest_bulk(chunks: Iterable[Buffer]) -> bytes:
-    hasher = blake3(derive_key_context="veilsum bulk")
+def digest_bulk(chunks: Iterable[Buffer], size: int = 0) -> bytes:
+    """With their `size`, many bytes are hashed on all cores, to the same digest."""
+    threads = max(1, min(cores.available(), size // _BYTES_PER_THREAD)) if size else 1
+    hasher = blake3(derive_key_context="veilsum bulk", max_threads=threads)
     for chunk in chunks:
         hasher.update(chunk)
     return hasher.digest()

@@ -15,9 +15,6 @@ import struct
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
-import numpy as np
-
-from veilsum import memory
 from veilsum.arrays import Buffer
 from veilsum.crypto.hashing import derive
 from veilsum.crypto.identity import Identity
@@ -75,20 +72,14 @@ class Sealed:
 
     def chunk(self, index: int, prefix: bytes = b"") -> bytes:
         front = _FRONT.pack(self.ticket, self._chunks.size, index)
-        return b"".join((prefix, front, self._chunks.seal(index, self._plain(index))))
+        return b"".join((prefix, front, self._chunks.seal(index, *self._plain(index))))
 
-    def _plain(self, index: int) -> memoryview:
-        """It is a copy only if it spans parts of the packet."""
+    def _plain(self, index: int) -> Iterator[memoryview]:
         start = index * self._chunks.chunk_bytes
-        end = min(start + self._chunks.chunk_bytes, self._spans[-1][1][1])
-        for part, (low, high) in self._spans:
-            if low <= start and end <= high:
-                return part.read(start - low, end - start)
-        plain = memory.empty(end - start, np.uint8).data
+        end = start + self._chunks.chunk_bytes
         for part, (low, high) in self._spans:
             if (first := max(low, start)) < (last := min(high, end)):
-                part.read_into(first - low, plain[first - start : last - start])
-        return plain
+                yield from part.pieces(first - low, last - first)
 
 
 class Opener:

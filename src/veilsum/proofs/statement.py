@@ -1,5 +1,6 @@
 """What a norm proof claims, and the sizes that follow from it. `norm` has the algebra."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,8 +19,10 @@ SPREAD = 8
 MAX_LENGTH = 1 << 32
 _WRAP_MARGIN = 59
 _MAX_ROWS = 64
-_SHORTEST_STRAND = 300_000
-"""A strand adds 60 kB to the proof, which this keeps to a fifth of a byte for each value."""
+_STRAND_BYTES, _OTHER_BYTES = 60_000, 20_000
+"""The most that each strand adds to a proof, and the most that the rest of it takes."""
+_BYTES_PER_VALUE = 0.29
+"""Strands make a proof quicker. There are as many as keep an upload's proofs within this."""
 
 
 class Range:
@@ -49,6 +52,14 @@ class Statement:
 
     length: int
     bound: int
+    beside: int = 0
+    """The bytes of the other proofs in the same upload."""
+
+    @classmethod
+    def together(cls, claims: Sequence[tuple[int, int]]) -> list["Statement"]:
+        """For one upload's groups, each given as its length and its bound."""
+        sizes = [8 * cls(*claim).proof_length for claim in claims]
+        return [cls(*claim, sum(sizes) - size) for claim, size in zip(claims, sizes, strict=True)]
 
     def __post_init__(self) -> None:
         if not 1 <= self.length <= MAX_LENGTH:
@@ -64,9 +75,8 @@ class Statement:
     @cached_property
     def strands(self) -> int:
         """Value i is in strand i mod this. Each strand is projected on its own."""
-        return max(
-            count for count in STRANDS if count == 1 or count * _SHORTEST_STRAND <= self.length
-        )
+        room = _BYTES_PER_VALUE * self.length - self.beside - _OTHER_BYTES
+        return max(count for count in STRANDS if count == 1 or count * _STRAND_BYTES <= room)
 
     @property
     def projections(self) -> int:

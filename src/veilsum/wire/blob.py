@@ -141,12 +141,21 @@ class Blob:
         if self._file is not None:
             self._file.read_into(self._offset + start, out)
             return
-        done, index = 0, bisect_right(self._starts, start) - 1
-        while done < len(out):
-            inner = start + done - self._starts[index]
-            piece = self._parts[index][inner : inner + len(out) - done]
+        done = 0
+        for piece in self.pieces(start, len(out)):
             out[done : done + len(piece)] = piece
-            done, index = done + len(piece), index + 1
+            done += len(piece)
+
+    def pieces(self, start: int, size: int) -> Iterator[memoryview]:
+        """A range that lies within the blob, in the pieces that need no copy."""
+        if self._file is not None:
+            yield self.read(start, size)
+            return
+        index, stop = bisect_right(self._starts, start) - 1, start + size
+        while start < stop:
+            offset = self._starts[index]
+            yield (piece := self._parts[index][start - offset : stop - offset].toreadonly())
+            start, index = start + len(piece), index + 1
 
     def array(self, dtype: DTypeLike, start: int = 0, count: int | None = None) -> Array:
         """Read-only values; `start` and `count` are in values, not bytes."""
@@ -172,7 +181,7 @@ class Blob:
 
     def digest(self) -> bytes:
         if self._digest is None:
-            self._digest = digest_bulk(self._parts or self.chunks())
+            self._digest = digest_bulk(self._parts or self.chunks(), self._size)
         return self._digest
 
     def move_to(self, path: Path) -> None:

@@ -18,7 +18,6 @@ from veilsum.wire.blob import CHUNK_BYTES, Blob
 
 PARTIAL = ".partial-"
 """The start of a file's name until it is whole."""
-_BLOCK_BYTES = 1 << 12
 _LEAST_UNCACHED_BYTES = 1 << 18
 
 
@@ -78,16 +77,17 @@ def _write_uncached(descriptor: int, blob: Blob) -> int:
         return 0
     import fcntl
 
-    spare = memory.empty(min(CHUNK_BYTES, len(blob)) + _BLOCK_BYTES, np.uint8)
-    aligned = spare[-spare.ctypes.data % _BLOCK_BYTES :].data
-    done, end = 0, len(blob) - len(blob) % _BLOCK_BYTES
+    aligned = memory.empty(min(CHUNK_BYTES, len(blob)), np.uint8)
+    done, end = 0, len(blob) - len(blob) % memory.PAGE_BYTES
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
         while done < end:
-            piece = aligned[: min(CHUNK_BYTES, end - done)]
-            blob.read_into(done, piece)
-            done += os.pwrite(descriptor, piece, done)
+            piece = blob.array(np.uint8, done, min(CHUNK_BYTES, end - done))
+            if piece.ctypes.data % memory.PAGE_BYTES:
+                aligned[: len(piece)] = piece
+                piece = aligned[: len(piece)]
+            done += os.pwrite(descriptor, piece.data, done)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     return done
 

@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.algorithms import AES256
+from cryptography.hazmat.primitives.ciphers.modes import GCM
 
 from veilsum import memory
 from veilsum.arrays import Buffer
@@ -25,14 +28,19 @@ class Chunks:
     """The cipher for `size` bytes, in chunks of `chunk_bytes`."""
 
     def __init__(self, key: bytes, size: int, chunk_bytes: int) -> None:
-        self._aes = AESGCM(key)
+        self._key, self._aes = AES256(key), AESGCM(key)
         self.size, self.chunk_bytes = size, chunk_bytes
         self.count = -(-size // chunk_bytes)
         self.sealed_size = size + TAG_BYTES * self.count
 
-    def seal(self, index: int, plain: Buffer) -> memoryview:
-        sealed = _room(len(plain) + TAG_BYTES)
-        self._aes.encrypt_into(self._nonce(index), plain, None, sealed)
+    def seal(self, index: int, *pieces: Buffer) -> memoryview:
+        """The chunk that these pieces make up. They are not joined first."""
+        sealed, done = _room(sum(map(len, pieces)) + TAG_BYTES), 0
+        aes = Cipher(self._key, GCM(self._nonce(index))).encryptor()
+        for piece in pieces:
+            done += aes.update_into(piece, sealed[done:])
+        aes.finalize()
+        sealed[done:] = aes.tag
         return sealed
 
     def open(self, index: int, sealed: Buffer, out: memoryview) -> None:

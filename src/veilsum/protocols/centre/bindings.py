@@ -1,6 +1,6 @@
 """What each key, box and signature of the key-centre sum is bound to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from veilsum.crypto import curve
@@ -32,9 +32,9 @@ class Slot:
         return digest("transcript", self.context("transcript"), commitment, sealed_digest)
 
 
-def sealed_digest(cover: bytes, tile_digests: Sequence[bytes]) -> bytes:
+def sealed_digest(cover: bytes, ciphertext_digest: bytes) -> bytes:
     """A hash of the sealed bytes: one of the ciphertext would let the key centre test a guess."""
-    return digest("sealed upload", cover, tile_digests)
+    return digest("sealed upload", cover, ciphertext_digest)
 
 
 def weighted_list(seat: Seat, names: Iterable[str]) -> list[tuple[str, float]]:

@@ -5,7 +5,6 @@ import numpy as np
 from veilsum import memory
 from veilsum.arrays import Words
 from veilsum.crypto import curve, field
-from veilsum.crypto.hashing import digest_bulk
 from veilsum.crypto.identity import seal, verify
 from veilsum.crypto.streams import fresh_key
 from veilsum.encoding.shape import Shape
@@ -73,17 +72,19 @@ def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -
     r1, r2 = (TagVector.of_key(layout, tag_key) for tag_key in tag_keys)
     envelope, writer = Envelope(cover.key), BlobWriter(tiling.sealed_bytes)
 
-    def encrypt(tile: Tile) -> tuple[bytes, int, int]:
+    def encrypt(tile: Tile) -> tuple[int, int]:
         c = vectors.stream(mask_key, tile)
         kernels.add_words(c, words[tile.span])
         products = r1.product(tile, c), r2.product(tile, c)
         with writer.region(tile.sealed_start, tile.sealed_bytes) as sealed:
             envelope.seal_tile(tile, c, sealed)
-            return digest_bulk([sealed.data]), *products
+        return products
 
-    digests, first, second = zip(*tiling.each(encrypt), strict=True)
+    first, second = zip(*tiling.each(encrypt), strict=True)
     tags = r1.tags(first, cover.spare), r2.tags(second, cover.spare)
-    transcript = slot.transcript(commitment, bindings.sealed_digest(sealed_cover, digests))
+    ciphertext = writer.finish()
+    sealed_digest = bindings.sealed_digest(sealed_cover, ciphertext.digest())
+    transcript = slot.transcript(commitment, sealed_digest)
 
     proofs, start = [], 0
     for group, statement in enumerate(vectors.statements(seat, slot.name, shape)):
@@ -95,7 +96,7 @@ def _pack(seat: Seat, slot: Slot, request: Submit, shape: Shape, words: Words) -
     return Parcel(
         commitment,
         sealed_cover,
-        writer.finish(),
+        ciphertext,
         envelope.seal_proof(np.concatenate(proofs)),
         _seal_auxiliary(seat, slot, transcript, auxiliary),
     )

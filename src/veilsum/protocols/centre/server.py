@@ -16,6 +16,7 @@ import numpy as np
 from veilsum import memory
 from veilsum.arrays import Elements, Words
 from veilsum.crypto import field
+from veilsum.crypto.hashing import digest_bulk
 from veilsum.crypto.identity import ExchangeKey
 from veilsum.crypto.streams import fresh_key
 from veilsum.encoding.shape import Shape
@@ -139,7 +140,9 @@ class _Sum:
         claims = vectors.statements(self._seat, name, self._shape)
         parcel.ciphertext.expect(self._tiling.sealed_bytes, "its ciphertext")
         parcel.proof.expect(Envelope.proof_bytes(sum(s.proof_length for s in claims)), "its proof")
-        digest = bindings.sealed_digest(parcel.cover, self._tiling.digests(parcel.ciphertext))
+        # Not `Blob.digest`, which in a simulation the member has worked out already.
+        hashed = digest_bulk(parcel.ciphertext.chunks(), len(parcel.ciphertext))
+        digest = bindings.sealed_digest(parcel.cover, hashed)
         entry = Entry(parcel.commitment, digest, parcel.auxiliary)
         return _Upload(entry, parcel.cover, shelf.keep(parcel.ciphertext), shelf.keep(parcel.proof))
 

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from veilsum import cores, memory
 from veilsum.arrays import Array, Elements
 from veilsum.crypto import field
-from veilsum.crypto.hashing import derive, digest_bulk
+from veilsum.crypto.hashing import derive
 from veilsum.crypto.streams import counter_nonce
 from veilsum.encoding.shape import Shape
 from veilsum.errors import Forged
@@ -75,17 +75,14 @@ class Tiling:
         runs = cores.spread(lambda run: [*map(work, run)], self.tiles, least=TILES_PER_THREAD)
         return [value for run in runs for value in run]
 
-    def digests(self, ciphertext: Blob) -> list[bytes]:
-        return self.each(lambda tile: digest_bulk([tile.sealed_in(ciphertext)]))
 
-
-_statement = lru_cache(maxsize=64)(Statement)
+_statements = lru_cache(maxsize=64)(Statement.together)
 
 
 def statements(seat: Seat, name: str, shape: Shape) -> list[Statement]:
     """What this member must prove, with its weight from the roster."""
     share = seat.members[name].weight / seat.federation.heaviest
-    return [_statement(group.length, group.bound_for(share)) for group in shape.groups]
+    return _statements(tuple((group.length, group.bound_for(share)) for group in shape.groups))
 
 
 def stream(key: bytes, tile: Tile) -> Elements:
