@@ -7,6 +7,7 @@ is gone. The largest arrays are not kept, so the pool stays small beside them.
 
 import threading
 import weakref
+from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -69,6 +70,16 @@ def empty(count: int, dtype: DTypeLike = np.float64) -> Array:
         return np.empty(count, dtype)
     grain = 1 << size.bit_length() - 4
     return _pool.lend(-(-size // grain) * grain)[:size].view(dtype)
+
+
+@cache
+def keep_freed_buffers() -> None:
+    """For the copies of a message that libraries make, which cannot come from the pool.
+
+    glibc keeps twice as much free memory as the largest block yet freed, up to a block of 32 MiB:
+    see `M_MMAP_THRESHOLD` in mallopt(3). No page of this one is touched.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def zeros(count: int, dtype: DTypeLike = np.float64) -> Array:

@@ -15,6 +15,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
+from veilsum import memory
 from veilsum.arrays import Buffer
 from veilsum.crypto.hashing import derive
 from veilsum.crypto.identity import Identity
@@ -38,6 +39,7 @@ class Channel:
         self._outward = derive(pair, "channel", own, other, chunk_bytes)
         self._inward = derive(pair, "channel", other, own, chunk_bytes)
         self._chunk_bytes = chunk_bytes
+        memory.keep_freed_buffers()
 
     def seal(self, packet: Packet, context: bytes = b"") -> "Sealed":
         return Sealed(self._outward, packet, context, self._chunk_bytes)
