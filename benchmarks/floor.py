@@ -76,4 +76,4 @@ def seconds(policy, parameters):
         bulk = 8 * parameters * (n + openers) * aes
     else:
         bulk = policy.bits / 8 * parameters * (pairs + 2 * n + 4 * n * policy.sealed) * aes
-    return memory + bulk + (n * (n - 1) + pairs) * agreement + n * check
+    return memory + bulk + n * (n - 1) * agreement + n * check

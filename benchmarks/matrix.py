@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks import floor, models
 from benchmarks.common import cpu_seconds, in_new_process
 from veilsum import Simulation, secure_mean
+from veilsum.protocols.screening.sketch import sketch_size
 
 FEATURES = {
     "masks": {},
@@ -32,8 +33,6 @@ INPUTS = [
     ("10,000 parameters", 1_000, partial(models.plain, 1, 10_000)),
 ]
 _MOST_SCREENED = 200
-_PROTOCOLS = ("masks", "multikey", "verifiable")
-"""The largest cohort runs only these: keys are nearly all of its cost, whatever the layer."""
 _PEER_NEIGHBOURS = 21
 _MOST_REPEATS, _SECONDS_OF_REPEATS = 9, 5
 
@@ -54,8 +53,6 @@ def _cell(feature, base, updates):
         feature == "curve" and parameters > CURVE_PARAMETERS
     ):
         return None
-    if members >= 1_000 and feature not in _PROTOCOLS:
-        return None
     simulation = Simulation(members, **policy)
     play = partial(simulation.round, updates, base=base, reference=reference)
     first, steady = _timed(lambda play=play: cpu_seconds(play)[0], at_least=1)
@@ -75,16 +72,28 @@ def _cell(feature, base, updates):
 
 
 def measure(title, members, make):
-    from benchmarks import secaggplus
+    from benchmarks import ckks, secaggplus
 
     base = make()
     updates = [models.trained(base, member) for member in range(members)]
     cells = {feature: _cell(feature, base, updates) for feature in FEATURES}
     neighbours = _PEER_NEIGHBOURS if members > 30 else None
+    product = None
+    if cells["screening"]:
+        size = sketch_size([tensor.ravel() for tensor in base.values()])
+        _, product = _timed(lambda: ckks.product_seconds(members, size))
     del base
     lists = [list(update.values()) for update in updates]
     first, peer = _timed(lambda: secaggplus.measure(lists, neighbours=neighbours)["total_seconds"])
-    return {"input": title, "members": members, "peer": peer, "peer_first": first, "cells": cells}
+    return {
+        "input": title,
+        "members": members,
+        "parameters": sum(tensor.size for tensor in lists[0]),
+        "peer": peer,
+        "peer_first": first,
+        "peer_product": product,
+        "cells": cells,
+    }
 
 
 def run(quick=False):
