@@ -1,4 +1,4 @@
-"""The peer for the lattice cipher and screening: CKKS through TenSEAL, with the settings of NVIDIA FLARE."""
+"""CKKS through TenSEAL: a peer for the lattice, with NVIDIA FLARE's settings, and for screening."""
 
 import time
 from typing import NamedTuple

@@ -41,6 +41,15 @@ def test_a_stored_run_opens_and_carries_on(samples, name, tmp_path):
     assert next(group.rounds).steps == 3
 
 
+def test_a_key_set_from_before_escrow_is_never_used(tmp_path):
+    """It held public keys where today's holds secret seeds."""
+    for version, kept in ((2, False), (3, True)):
+        folder = copy_of(FORMATS / f"states-{version}", "masking", tmp_path / str(version))
+        peer = consortium(folder, "masking").members()["m0"].state.peer
+        assert (peer.prepared is not None) == kept
+        assert peer.joined.signed == ("m0", "m1", "m2")
+
+
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_stored_checkpoint_restores(samples, name, tmp_path):
     group = consortium(copy_of(samples, name, tmp_path), name)

@@ -4,6 +4,8 @@ import msgspec
 import numpy as np
 import pytest
 
+from veilsum import cores
+from veilsum.crypto import hashing
 from veilsum.errors import Forged, MalformedMessage, StorageError
 from veilsum.wire import blob as blob_module
 from veilsum.wire import codec, files
@@ -126,3 +128,10 @@ def test_a_record_of_another_kind_is_refused(tmp_path):
     assert files.read_record(tmp_path / "a", "member state", 1) == b"body"
     with pytest.raises(StorageError, match="not a veilsum server state"):
         files.read_record(tmp_path / "a", "server state", 1)
+
+
+def test_a_digest_is_the_same_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(cores, "available", lambda: 3)
+    monkeypatch.setattr(hashing, "_BYTES_PER_THREAD", 1 << 16)
+    data = np.random.default_rng(0).bytes(1_000_003)
+    assert Blob(data[:5], data[5:]).digest() == hashing.digest_bulk([data])

@@ -31,3 +31,10 @@ def test_bytes_after_sealed_bulk_are_refused(size, extra):
     assert bytes(unseal_bulk(KEY, Blob(sealed))) == bytes(size)
     with pytest.raises(Forged):
         unseal_bulk(KEY, Blob(sealed, bytes(extra)))
+
+
+def test_a_chunk_is_the_same_in_whatever_pieces_it_comes():
+    chunks = Chunks(KEY, len(DATA), len(DATA))
+    pieces = [*Blob(DATA[:7], b"", DATA[7:40], DATA[40:]).pieces(0, len(DATA))]
+    assert len(pieces) > 2
+    assert bytes(chunks.seal(0, *pieces)) == bytes(chunks.seal(0, DATA))
