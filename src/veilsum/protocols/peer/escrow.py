@@ -10,8 +10,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from veilsum.crypto.hashing import derive_each, digest
+from veilsum.crypto.identity import KEY_BYTES
 from veilsum.crypto.streams import counter_nonce
-from veilsum.protocols.peer.messages import KEY_BYTES, MAC_BYTES
+from veilsum.protocols.peer.messages import MAC_BYTES
 from veilsum.wire.sealing import TAG_BYTES
 
 _NONCE = counter_nonce(0)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from veilsum.crypto import shamir
 from veilsum.crypto.hashing import derive, derive_each, derive_long, digest
-from veilsum.crypto.identity import ExchangeKey, verify
+from veilsum.crypto.identity import KEY_BYTES, ExchangeKey, verify
 from veilsum.crypto.streams import counter_nonce, fresh_key
 from veilsum.errors import Forged, MalformedMessage, OutOfTurn, UnsafeRequest
 from veilsum.federation.roster import Party
@@ -28,7 +28,6 @@ from veilsum.protocols.contract import Names, Seat
 from veilsum.protocols.peer import escrow
 from veilsum.protocols.peer.algebra import commit, digest_share
 from veilsum.protocols.peer.messages import (
-    KEY_BYTES,
     MAC_BYTES,
     Advert,
     Counter,

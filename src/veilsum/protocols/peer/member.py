@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from veilsum.arrays import Elements, Watch, Words
 from veilsum.crypto import field
 from veilsum.crypto.hashing import digest
+from veilsum.crypto.identity import KEY_BYTES
 from veilsum.crypto.shamir import SECRET_BYTES
 from veilsum.crypto.streams import Stream, fresh_key
 from veilsum.encoding.shape import CipherName, Shape, Summand
@@ -19,7 +20,6 @@ from veilsum.protocols.peer import escrow, graph, keysets
 from veilsum.protocols.peer.algebra import Frame, Masks, pairwise_masks, seal_pads, self_mask
 from veilsum.protocols.peer.messages import (
     BOX_BYTES,
-    KEY_BYTES,
     Advert,
     Advertise,
     Counter,

@@ -13,7 +13,6 @@ from veilsum.wire.codec import Count, Digest, Message, Signature
 MAC_BYTES = 16
 BOX_BYTES = 2 * SECRET_BYTES + 16
 SHARE_DIGEST_BYTES = 8
-KEY_BYTES = 32
 Counter: TypeAlias = tuple[Count, Count]
 """Names a key set: the round in which it was prepared, and a serial number."""
 

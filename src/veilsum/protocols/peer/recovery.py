@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from veilsum.crypto import shamir
+from veilsum.crypto.identity import KEY_BYTES
 from veilsum.errors import RoundFailed
 from veilsum.federation.policy import Policy
 from veilsum.protocols.peer import escrow, graph
 from veilsum.protocols.peer.algebra import Masks, commit, digest_share, pairwise_masks, self_mask
 from veilsum.protocols.peer.messages import (
-    KEY_BYTES,
     MAC_BYTES,
     SHARE_DIGEST_BYTES,
     Advert,
@@ -64,8 +64,8 @@ def rebuild_secrets(
         digests = prepared.shares[name].digests
         false = []
         for holder, shares in released.items():
-            start = (2 * places[holder] + (name not in contributed)) * SHARE_DIGEST_BYTES
-            if digest_share(shares[columns]) != digests[start : start + SHARE_DIGEST_BYTES]:
+            dealt = row(digests, 2 * places[holder] + (name not in contributed), SHARE_DIGEST_BYTES)
+            if digest_share(shares[columns]) != dealt:
                 false.append(holder)
         holders = [holder for holder in released if holder not in false][:threshold]
         if len(holders) == threshold and is_true(name, secret := combine(holders, columns)):
@@ -109,9 +109,11 @@ def _seeds_with_the_absent(
         for name, shares in prepared.shares.items()
         if name not in total.vouches
     }
+    if not escrows:
+        return
     disputes = defaultdict(list)
     for index, name in enumerate(names):
-        if name in escrows or not escrows:
+        if name in escrows:
             continue
         near = [names[other] for other in graph.neighbours(index, len(names), policy)]
         checks = dict(zip(near, rows_of(total.seed_checks[name], MAC_BYTES), strict=True))
