@@ -262,6 +262,15 @@ def test_a_false_tag(rig, monkeypatch, shifts):
     assert_caught(rig, "tag")
 
 
+def test_false_tags_that_cancel_are_caught(monkeypatch):
+    def change(auxiliary):
+        first, (one, other) = auxiliary.tags
+        return replace(auxiliary, tags=(first, ((one + 1) % PRIME, (other - 1) % PRIME)))
+
+    send_auxiliary(monkeypatch, {CHEAT: change})
+    assert "tag" in Rig(4).sim.round(updates(4, TILE + 1)).excluded[2]
+
+
 @pytest.mark.parametrize("counts", [(0, 0), (1, 0), (2, 1), (2, 2)])
 def test_too_few_or_too_many_tags(rig, monkeypatch, counts):
     def change(auxiliary):

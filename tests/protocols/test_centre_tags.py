@@ -5,10 +5,8 @@ import pytest
 from msgspec.structs import replace
 from support.centre import Rig, assert_mean_of, updates
 
-from veilsum.crypto import field
 from veilsum.errors import SumRejected
 from veilsum.proofs.statement import TILE
-from veilsum.protocols.centre import member
 from veilsum.protocols.centre.messages import MAX_TAGS, Query, Release
 from veilsum.protocols.centre.tags import TagLayout, TagVector
 from veilsum.protocols.centre.vectors import Tiling
@@ -62,17 +60,3 @@ def test_moving_a_value_to_the_same_place_in_another_tile_is_rejected(distance):
     rig.on_request = move
     with pytest.raises(SumRejected):
         rig.sim.round(updates(3, LONG))
-
-
-def test_false_tags_that_cancel_are_caught(monkeypatch):
-    rig, seal = Rig(4), member._seal_auxiliary
-
-    def shift(seat, slot, transcript, auxiliary):
-        if slot.name == rig.names[0]:
-            first, (one, other) = auxiliary.tags
-            second = (one + 1) % field.PRIME, (other - 1) % field.PRIME
-            auxiliary = replace(auxiliary, tags=(first, second))
-        return seal(seat, slot, transcript, auxiliary)
-
-    monkeypatch.setattr(member, "_seal_auxiliary", shift)
-    assert "tag" in rig.sim.round(updates(4, TILE + 1)).excluded[0]

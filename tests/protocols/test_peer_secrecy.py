@@ -9,9 +9,9 @@ from veilsum.crypto import field
 from veilsum.encoding import survey
 from veilsum.encoding.layout import Layout, TensorSpec
 from veilsum.encoding.plan import plan_sum
-from veilsum.protocols.peer import server
-from veilsum.protocols.peer.algebra import Frame, Masks, self_mask
-from veilsum.protocols.peer.messages import Masked, PeerResult, Upload, rows_of
+from veilsum.protocols.peer import escrow, server
+from veilsum.protocols.peer.algebra import Frame, Masks, pairwise_masks, self_mask
+from veilsum.protocols.peer.messages import Deal, Masked, PeerResult, Shares, Upload, rows_of
 
 SIZE = 4096
 ZEROS = [np.zeros(SIZE, np.float32)] * 5
@@ -77,6 +77,42 @@ def test_the_sum_after_a_survey_has_its_own_secrets():
     assert survey.seed != following.seed
     assert survey.advert.mask_key_commitment != following.advert.mask_key_commitment
     assert len(set(rows_of(b"".join(k.pair_keys + k.pair_seeds for k in sets), 32))) == 20
+
+
+def test_only_its_owners_mask_key_opens_an_escrow():
+    """The server rebuilds every contributor's seed, and the mask keys of those who drop."""
+    liar, drawn = Liar(5), {}
+
+    def note(name, deal):
+        drawn.setdefault(name, liar.party(name).state.peer.prepared)
+        return deal
+
+    liar.on_request[Deal] = note
+    liar.sim.round(ZEROS)
+    sealed, own = dict(liar.received(Shares))["member-0"].escrow, drawn["member-0"]
+    assert len(set(rows_of(escrow.unseal(own.mask_key, sealed), 32))) == 5
+    for known in (own.seed, own.advert.mask_key_commitment, drawn["member-1"].mask_key):
+        assert not any(escrow.unseal(known, sealed))
+
+
+def test_a_key_set_that_is_shared_out_keeps_neither_its_mask_key_nor_its_x25519_key():
+    liar = Liar(5)
+    liar.sim.round(ZEROS)
+    keys = liar.sim.members[0].state.peer.prepared
+    assert keys.cohort
+    assert keys.mask_key == keys.exchange_secret == b""
+
+
+def test_pairwise_masks_cancel_only_within_one_view():
+    def summed(other_view):
+        seed, total = bytes(range(32)), np.zeros(SIZE, np.uint32)
+        (pairwise_masks(0, {1: seed}, b"view") + pairwise_masks(1, {0: seed}, other_view)).on_ring(
+            total
+        )
+        return total
+
+    assert not summed(b"view").any()
+    assert looks_uniform(summed(b"another"), 2**32)
 
 
 def test_no_pairwise_seed_or_key_crosses_the_server_in_the_clear():
